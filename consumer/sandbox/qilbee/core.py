@@ -1,0 +1,165 @@
+"""The server as a whole: keys, the checks that every route shares, backup and restore."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from random import Random
+from typing import Any, ClassVar
+
+import msgspec
+
+from ..chance import new_secret, new_uuid
+from ..reply import Refusal, Reply, Request
+from ..service import Service
+from . import routes
+from .errors import ERRORS, refusal, require
+from .keys import CHECKPOINT, READ, REVIEW, WRITE, Credential
+from .partition import Partition
+from .state import Address, Call, Limits, State
+from .wire import Scope, Visibility
+
+VERSION = "0.14.0"
+TENANT, SUBJECT = "acme", "search-service"
+HEADERS = {
+    "content-type": "application/json",
+    "cache-control": "no-store",
+    "x-content-type-options": "nosniff",
+}
+
+
+class Qilbee(Service):
+    """Deterministic for a seed and a clock, which gives Unix seconds. Safe to share between threads."""
+
+    STATUSES: ClassVar[Mapping[str, int]] = {code: status for code, (status, _) in ERRORS.items()}
+
+    def __init__(self, clock: Callable[[], float] = time.time, seed: int = 0) -> None:
+        super().__init__()
+        self.clock = clock
+        self.random = Random(seed)  # outside the state: a restore must not repeat ids or nonces
+        self.state = State()
+        self.limits = Limits()
+        self.routes = routes.METHODS.copy()  # delete a path to imitate an older build
+        self.peak_batch_reads = 0  # a read that was refused for want of a slot counts too
+        self._batch_reads = 0
+        self.key = self.issue_key()
+        self.writer_key = self.issue_key(capabilities=(READ, WRITE, CHECKPOINT, REVIEW))
+        self.writer_id = self.state.credentials[self.writer_key].id
+
+    def now_millis(self) -> int:
+        # Rounded to microseconds first, or a clock at exactly 1.001 s would read as 1,000 ms.
+        return round(self.clock() * 1_000_000) // 1000
+
+    def issue_key(
+        self,
+        *,
+        tenant: str = TENANT,
+        subject: str = SUBJECT,
+        capabilities: Iterable[str] = (READ, CHECKPOINT),
+        grants: Iterable[Mapping[str, str | None]] | None = None,
+        expires_at_millis: int | None = None,
+    ) -> str:
+        """`grants` are scopes as on the wire; with None, a policy allows every scope."""
+        scopes = None if grants is None else tuple(msgspec.convert(grant, Scope) for grant in grants)
+        with self.lock:
+            credential_id = new_uuid(self.random)
+            key = f"qdb1_{credential_id.replace('-', '')}_{new_secret(self.random)}"
+            self.state.credentials[key] = Credential(
+                credential_id,
+                tenant,
+                subject,
+                tuple(capabilities),
+                scopes,
+                self.now_millis(),
+                expires_at_millis,
+            )
+        return key
+
+    def revoke_key(self, key: str) -> None:
+        with self.lock:
+            self.state.credentials.pop(key, None)
+
+    def partition(
+        self,
+        project_id: str = "shop",
+        agent_id: str = "clerk",
+        visibility: Visibility = "shared",
+        mission_id: str | None = None,
+        *,
+        tenant: str = TENANT,
+        subject: str = SUBJECT,
+    ) -> Partition:
+        scope = Scope(project_id=project_id, mission_id=mission_id, agent_id=agent_id, visibility=visibility)
+        return Partition(self, Address.of(tenant, subject, scope), subject)
+
+    def backup(self) -> State:
+        with self.lock:
+            return self.state.copy()
+
+    def restore(self, backup: State, keep_checkpoints: bool = False) -> None:
+        """Go back to a backup, which stays usable. Kept checkpoints may then be from another history."""
+        with self.lock:
+            present, self.state = self.state, backup.copy()
+            if keep_checkpoints:
+                self.state.progress = present.progress
+
+    def route_of(self, path: str) -> str:
+        parent, _, name = path.rpartition("/")
+        is_record = path not in self.routes and name and f"{parent}/{{id}}" == routes.RECORD
+        return routes.RECORD if is_record else path
+
+    def error_reply(self, refusal: Refusal) -> Reply:
+        body = msgspec.json.encode({"contract_version": 1, "error": refusal.error})
+        return Reply(refusal.status, HEADERS.copy(), body)
+
+    def answer(self, request: Request) -> Reply:
+        path = self.route_of(request.path)
+        require(path in self.routes, "not_found")
+        require(request.method == self.routes[path], "method_not_allowed")
+        if path in routes.SCOPED:
+            return Reply(200, HEADERS.copy(), self._answer_scoped(path, request))
+        return Reply(200, HEADERS.copy(), msgspec.json.encode(self._answer_unscoped(path, request)))
+
+    def _answer_unscoped(self, path: str, request: Request) -> dict[str, Any]:
+        if path == routes.HEALTH:
+            return {"contract_version": 1, "status": "healthy", "version": VERSION}
+        if path == routes.OPENAPI:
+            info = {"title": "QilbeeDB Platform API", "version": VERSION}
+            paths: dict[str, Any] = {path: {method.lower(): {}} for path, method in self.routes.items()}
+            return {"openapi": "3.1.0", "info": info, "paths": paths}
+        credential = self._authenticate(request, self.now_millis())
+        if path == routes.IDENTITY:
+            return {"contract_version": 1, "credential": credential.describe()}
+        require(READ in credential.capabilities, "forbidden")
+        return {"execution_limits": {"max_concurrent_retrievals": self.limits.read_slots}}
+
+    def _answer_scoped(self, path: str, request: Request) -> bytes:
+        route, now = routes.SCOPED[path], self.now_millis()
+        credential = self._authenticate(request, now)
+        parsed = routes.parse(route, request)
+        if path.startswith(routes.V1):
+            require(parsed.contract_version == 1, "unsupported_contract_version")
+        else:
+            require(parsed.contract_version == 2)
+        parsed.scope.check()
+        require(credential.allows(routes.capabilities_for(route, parsed), parsed.scope), "forbidden")
+        if path == routes.BATCH:
+            self._take_slot(request)
+        return route.handler(
+            Call(self.state, self.limits, self.random, credential, parsed.scope, now), parsed
+        )
+
+    def _authenticate(self, request: Request, now: int) -> Credential:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        credential = self.state.credentials.get(key)
+        if scheme.lower() != "bearer" or credential is None or not credential.is_valid(now):
+            raise refusal("unauthorized")
+        return credential
+
+    def _take_slot(self, request: Request) -> None:
+        self.peak_batch_reads = max(self.peak_batch_reads, self._batch_reads + 1)
+        require(self._batch_reads < self.limits.read_slots, "retrieval_busy")
+        self._batch_reads += 1
+        request.held.callback(self._free_slot)
+
+    def _free_slot(self) -> None:
+        with self.lock:
+            self._batch_reads -= 1
