@@ -3,5 +3,6 @@
 from .qilbee import Partition, Qilbee
 from .reply import Refusal, Reply
 from .server import Server
+from .steamcall import SteamCall
 
-__all__ = ["Partition", "Qilbee", "Refusal", "Reply", "Server"]
+__all__ = ["Partition", "Qilbee", "Refusal", "Reply", "Server", "SteamCall"]

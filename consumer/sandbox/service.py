@@ -1,6 +1,7 @@
 """What every stand-in does around a request: count it, inject a fault, tell the observer."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,7 +15,8 @@ from .reply import Refusal, Reply, Request
 class Service(ABC):
     STATUSES: ClassVar[Mapping[str, int]] = {}  # by error code; the first code of a status is its default
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
         self.lock = threading.RLock()
         self.faults = Faults()
         self.counts: Counter[str] = Counter()
@@ -27,6 +29,10 @@ class Service(ABC):
 
     @abstractmethod
     def error_reply(self, refusal: Refusal) -> Reply: ...
+
+    def now_millis(self) -> int:
+        # Rounded to microseconds first, or a clock at exactly 1.001 s would read as 1,000 ms.
+        return round(self.clock() * 1_000_000) // 1000
 
     def route_of(self, path: str) -> str:
         """The name that `counts` uses for a path."""

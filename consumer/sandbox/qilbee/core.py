@@ -32,8 +32,7 @@ class Qilbee(Service):
     STATUSES: ClassVar[Mapping[str, int]] = {code: status for code, (status, _) in ERRORS.items()}
 
     def __init__(self, clock: Callable[[], float] = time.time, seed: int = 0) -> None:
-        super().__init__()
-        self.clock = clock
+        super().__init__(clock)
         self.random = Random(seed)  # outside the state: a restore must not repeat ids or nonces
         self.state = State()
         self.limits = Limits()
@@ -43,10 +42,6 @@ class Qilbee(Service):
         self.key = self.issue_key()
         self.writer_key = self.issue_key(capabilities=(READ, WRITE, CHECKPOINT, REVIEW))
         self.writer_id = self.state.credentials[self.writer_key].id
-
-    def now_millis(self) -> int:
-        # Rounded to microseconds first, or a clock at exactly 1.001 s would read as 1,000 ms.
-        return round(self.clock() * 1_000_000) // 1000
 
     def issue_key(
         self,

@@ -1,0 +1,5 @@
+"""A stand-in for SteamCall's Project events."""
+
+from .core import SteamCall
+
+__all__ = ["SteamCall"]

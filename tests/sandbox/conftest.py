@@ -1,0 +1,8 @@
+import pytest
+
+from .support import Caller
+
+
+@pytest.fixture
+def api():
+    return Caller()
