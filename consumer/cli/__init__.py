@@ -1,23 +1,67 @@
-"""The command line. Each command's module is imported only when it is called."""
+"""The command line: it parses, calls and prints. A command's module is imported only when it is called."""
 
+import signal
+import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
-COMMANDS = {"sandbox": "sandbox"}
+from consumer.errors import Problem
+
+COMMANDS = {
+    "run": "Follow the streams, as a daemon or once.",
+    "status": "Show each stream's state, from the destination alone.",
+    "diagnose": "Compare a stream's witness with the server, and say what to do.",
+    "reconcile": "Preview or apply the repair of a mirror.",
+    "resume": "Clear a halt whose cause is gone.",
+    "verify": "Compare a mirror with the server by content.",
+    "audit": "Walk the links of a stream's journal.",
+    "history": "List halts and repairs; export or prune the displaced rows.",
+    "search": "Search a mirror's records.",
+    "init": "Write a config from a URL and a key.",
+    "doctor": "Check a set-up, and say how to fix it.",
+    "activate": "Start a stream's journal, with a writer's key.",
+    "drop": "Retire a stream, and delete its rows.",
+    "outbox": "Inspect and retry webhook deliveries.",
+    "backfill": "Send a whole mirror to a webhook or the handler.",
+    "demo": "Watch a restore being caught and repaired.",
+    "sandbox": "Serve the stand-in servers, to rehearse against.",
+}
 
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"consumer.cli.{COMMANDS[cmd_name]}"), cmd_name)
+        if cmd_name == "run":  # until the daemon has its own handlers; as PID 1 there is no default
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        command: click.Command = getattr(import_module(f"consumer.cli.{cmd_name}"), cmd_name)
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Problem as problem:
+            click.echo(f"Error: {problem.message}", err=True)
+            ctx.exit(problem.exit_code)
 
-@click.group(cls=Commands)
-def main() -> None:
-    """Keep a mirror provably in step with a change feed."""
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="witness-consumer")
+@click.option("--config", metavar="FILE", help="The config. It may also follow the command.")
+@click.pass_context
+def main(ctx: click.Context, config: str | None) -> None:
+    """Keep a mirror provably in step with a change feed, and halt when its history diverges.
+
+    Exit codes: 0 fine, 1 failed or drift found, 2 usage or configuration, 3 halted, 4 blocked.
+    """
+    ctx.obj = config

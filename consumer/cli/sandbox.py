@@ -27,9 +27,7 @@ class CannotStart(click.ClickException):
 @click.option("--records", type=click.IntRange(0), default=1000, help="Events in each stream at the start.")
 @click.option("--mix", type=MIXES, default="all", help="The kinds of change to write.")
 @click.option("--rate", type=click.FloatRange(0, 1e6), default=0, help="Writes a second, to each source.")
-@click.option(
-    "--latency-ms", type=click.FloatRange(0, 1e6), default=0, help="The round trip of each request."
-)
+@click.option("--latency-ms", type=click.FloatRange(0, 1e6), default=0, help="The round trip of each request.")
 @click.option("--seed", type=int, default=0, help="Decides ids, keys and text.")
 @click.option("--streams", type=click.IntRange(1), default=1, help="How many QilbeeDB streams.")
 @click.option("--ops-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="Goes into the config.")
@@ -77,9 +75,7 @@ def steer(directory: Path | None, route: str, done: str, **members: object) -> N
     from consumer.sandbox.host import Remote, SandboxError
 
     try:
-        answer = Remote(directory or click.get_current_context().meta["sandbox.directory"]).call(
-            route, **members
-        )
+        answer = Remote(directory or click.get_current_context().meta["sandbox.directory"]).call(route, **members)
     except SandboxError as error:
         raise click.ClickException(str(error)) from None
     tips = [f"{source} is at position {tip or 0:,}" for source, tip in answer["tips"].items()]

@@ -52,9 +52,7 @@ class Baseline:
         return json.loads(answer)
 
     def diagnose(self):
-        row = self.db.execute(
-            "SELECT cursor FROM witness WHERE consumer_id = ?", [self.consumer_id]
-        ).fetchone()
+        row = self.db.execute("SELECT cursor FROM witness WHERE consumer_id = ?", [self.consumer_id]).fetchone()
         diagnostics = self.request(
             "/api/v2/memory/consumers/diagnose",
             contract_version=2,

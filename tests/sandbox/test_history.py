@@ -55,9 +55,7 @@ def test_commits_compare_and_set(api):
     assert api.commit(at(3) | {"version": 1}, stored).status == 400
     assert error(api.commit(at(3) | {"sequence": 1}, stored)) == CONFLICT
     assert error(api.commit(at(1), stored, idempotency_key="unused")) == (409, "checkpoint_regression")
-    assert (
-        api.commit(at(2), stored, idempotency_key="unused").json()["receipt"]["checkpoint"]["revision"] == 2
-    )
+    assert api.commit(at(2), stored, idempotency_key="unused").json()["receipt"]["checkpoint"]["revision"] == 2
     assert api.commit(at(2), idempotency_key="first").body == first.body
     assert error(api.commit(at(2), idempotency_key="first", consumer_id="d")) == (409, "idempotency_conflict")
     relations = [api.diagnose(at(sequence))["checkpoint_relative_to_witness"] for sequence in (1, 2, 3)]

@@ -149,9 +149,7 @@ class Restore(Order):
 
     def carry_out(self, control: Control) -> dict[str, Any]:
         if control.saved is None:
-            raise Refusal(
-                409, "no_backup", "There is no backup yet. Take one with `consumer sandbox backup`."
-            )
+            raise Refusal(409, "no_backup", "There is no backup yet. Take one with `consumer sandbox backup`.")
         world = control.world
         # Under both locks, so that no connection carries answers from both histories.
         with world.qilbee.lock, world.steamcall.lock:

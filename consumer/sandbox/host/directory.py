@@ -77,9 +77,7 @@ class Directory:
             yield
         except OSError as error:
             cause = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
-            raise SandboxError(
-                f"Cannot write to {self.path}: {cause}. Choose another directory with --dir."
-            ) from None
+            raise SandboxError(f"Cannot write to {self.path}: {cause}. Choose another directory with --dir.") from None
 
 
 def digest(content: bytes) -> str:

@@ -22,8 +22,7 @@ def running(options: Options) -> Iterator[World]:
     """A sandbox that is filled, listening, and has written its files."""
     if Remote(options.directory, timeout=2).is_running():
         raise SandboxError(
-            f"A sandbox is already running in {options.directory}. "
-            "Stop it, or choose another directory with --dir."
+            f"A sandbox is already running in {options.directory}. Stop it, or choose another directory with --dir."
         )
     directory, world = Directory(options.directory), World(options)
     control = Control(world)
@@ -47,8 +46,7 @@ def listen(server: Server) -> None:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise SandboxError(
-            f"Cannot listen on port {server.port}: {cause}. "
-            "Choose another with --port, or any free one with --port 0."
+            f"Cannot listen on port {server.port}: {cause}. Choose another with --port, or any free one with --port 0."
         ) from None
 
 

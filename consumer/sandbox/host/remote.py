@@ -31,9 +31,7 @@ class Remote:
                 return answer
             message = answer["error"]["message"]
         except TimeoutError:
-            raise SandboxError(
-                f"The sandbox in {self._directory.path} does not answer. Restart it."
-            ) from None
+            raise SandboxError(f"The sandbox in {self._directory.path} does not answer. Restart it.") from None
         except (OSError, HTTPException, msgspec.DecodeError, KeyError, TypeError):
             raise self._not_running() from None
         # After a kill the manifest is stale, and its port may be another sandbox's by now.

@@ -80,9 +80,7 @@ class World:
             files["api.key"] = self.qilbee.key + "\n"
             files["writer.key"] = self.qilbee.writer_key + "\n"
             for name, agent in self.options.agents.items():
-                config += QILBEE_STREAM.format(
-                    name=name, url=server.url, tenant=TENANT, subject=SUBJECT, agent=agent
-                )
+                config += QILBEE_STREAM.format(name=name, url=server.url, tenant=TENANT, subject=SUBJECT, agent=agent)
         if server := self.servers.get("steamcall"):
             files["steamcall.key"] = self.steamcall.key + "\n"
             config += STEAMCALL_STREAM.format(url=server.url, project_id=self.steamcall.project_id)

@@ -138,9 +138,7 @@ class Qilbee(Service):
         require(credential.allows(routes.capabilities_for(route, parsed), parsed.scope), "forbidden")
         if path == routes.BATCH:
             self._take_slot(request)
-        return route.handler(
-            Call(self.state, self.limits, self.random, credential, parsed.scope, now), parsed
-        )
+        return route.handler(Call(self.state, self.limits, self.random, credential, parsed.scope, now), parsed)
 
     def _authenticate(self, request: Request, now: int) -> Credential:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")

@@ -46,9 +46,7 @@ class Partition:
             journal = store.journal
             if journal is None or not (sequence is None or journal.baseline <= sequence <= journal.tip):
                 raise LookupError(f"the journal has no position {sequence}")
-            return msgspec.json.decode(
-                journal.cursor(journal.tip if sequence is None else sequence), type=dict
-            )
+            return msgspec.json.decode(journal.cursor(journal.tip if sequence is None else sequence), type=dict)
 
     def visible(self) -> dict[str, str]:
         """The JSON text of each record that the read routes would return now, in order of id."""
@@ -88,9 +86,7 @@ class Partition:
 
     def create(self, text: str = "Tea is sold out", **fields: Any) -> str:
         with self._writer() as writer:
-            return writer.create(
-                payload_json(text, writer.now, **fields), fields.get("valid_until_millis")
-            ).id
+            return writer.create(payload_json(text, writer.now, **fields), fields.get("valid_until_millis")).id
 
     def derive(self, source_ids: Iterable[str], text: str = "Order more tea", **fields: Any) -> str:
         with self._writer() as writer:

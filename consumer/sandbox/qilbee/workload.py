@@ -113,9 +113,7 @@ class Workload:
 
     def _mostly_delete(self, writer: Writer) -> Record:
         record = self._subject(writer)
-        return (
-            writer.delete(record) if record and writer.random.random() < 0.9 else self._create_subject(writer)
-        )
+        return writer.delete(record) if record and writer.random.random() < 0.9 else self._create_subject(writer)
 
     def _subject(self, writer: Writer) -> Record | None:
         record = writer.store.records.get(self._subject_id)

@@ -45,9 +45,7 @@ def review(call: Call, request: wire.ReviewRequest) -> bytes:
         old = call.store.writable(asked.record_id, asked.expected_revision)
         record = writer.review(old, asked.disposition, asked.evidence_ref)
         verdict = Raw(writer.review_json(asked.disposition, asked.evidence_ref))
-        return receipt(
-            1, asked.idempotency_key, record_id=record.id, revision=record.revision, review=verdict
-        )
+        return receipt(1, asked.idempotency_key, record_id=record.id, revision=record.revision, review=verdict)
 
     return call.once(call.state.receipts, asked.idempotency_key, asked, perform)
 

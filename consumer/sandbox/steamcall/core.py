@@ -33,9 +33,7 @@ class SteamCall(Project):
             previous = dict(islice(self.signing_keys.items(), 1 if keep_previous else 0))
             self.signing_keys = {f"whk_{new_hex(self.random)}": new_secret(self.random)} | previous
 
-    def webhook(
-        self, event: Event | None = None, timestamp: int | None = None
-    ) -> tuple[dict[str, str], bytes]:
+    def webhook(self, event: Event | None = None, timestamp: int | None = None) -> tuple[dict[str, str], bytes]:
         """The headers and body of a delivery of `event`, or of a test delivery. Nothing is sent."""
         with self.lock:
             now = self.now_millis()

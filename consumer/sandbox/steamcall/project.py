@@ -73,9 +73,7 @@ class Project(Service):
         with self.lock:
             return self._put(refresh_id, state, None, self.now_millis()).id
 
-    def finish(
-        self, refresh_id: str | None = None, outcome: str = "complete_changed", captured: bool = True
-    ) -> Event:
+    def finish(self, refresh_id: str | None = None, outcome: str = "complete_changed", captured: bool = True) -> Event:
         """Finish a refresh, or a new one. An event that is not captured leaves only a coverage notice."""
         with self._changing():
             event = self._finish(refresh_id, outcome, self.now_millis())
@@ -109,9 +107,7 @@ class Project(Service):
     def lose_history(self, refresh_id: str) -> None:
         """Keep the refresh, with history_available false and no state."""
         with self.lock:
-            self.history.put(
-                msgspec.structs.replace(self.history.refreshes[refresh_id], state=None, outcome=None)
-            )
+            self.history.put(msgspec.structs.replace(self.history.refreshes[refresh_id], state=None, outcome=None))
 
     def add_coverage(self, kind: str = "capture_gap", seconds: int = 60) -> dict[str, str]:
         """Report the last `seconds` as not covered, on every replay page from now on."""
@@ -175,6 +171,4 @@ class Project(Service):
         state = STATE_BY_OUTCOME[outcome]
         refresh = self._put(refresh_id, state, outcome, now)
         data = {"refresh_id": refresh.id, "state": state, "outcome": outcome}
-        return Event.of(
-            f"evt_{new_hex(self.random)}", f"inventory.refresh.{state}", self.project_id, now, data
-        )
+        return Event.of(f"evt_{new_hex(self.random)}", f"inventory.refresh.{state}", self.project_id, now, data)

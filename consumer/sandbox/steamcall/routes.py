@@ -58,9 +58,7 @@ def listing(project: Project, request: Request) -> Reply:
     # The first page fixes which refreshes are listed; their states are read afresh on each page.
     index, fence, as_of = 0, len(history.refresh_ids), now
     if "cursor" in query:
-        index, fence, as_of = map(
-            int, project.cursors.read(query["cursor"], REFRESHES, str(since)).split("_")
-        )
+        index, fence, as_of = map(int, project.cursors.read(query["cursor"], REFRESHES, str(since)).split("_"))
     items: list[dict[str, object]] = []
     while index < fence and len(items) < limit:
         refresh = history.refreshes[history.refresh_ids[index]]

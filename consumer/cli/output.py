@@ -1,0 +1,50 @@
+"""Printing. Text from a record, a server or a config is shown as text, never as markup or escapes."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import click
+
+from consumer.text import printable
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def say(text: str = "", *, colour: str | None = None) -> None:
+    click.secho(printable(text), fg=colour)
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if type(value) is int else printable(str(value))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], colours: Sequence[str | None] = ()) -> None:
+    """One line a row, never cut or wrapped, so that ids can be copied and lines searched."""
+    from rich.cells import cell_len, set_cell_size
+
+    lines = [[header.upper() for header in headers], *([cell(value) for value in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        text = "  ".join(map(set_cell_size, line, widths)).rstrip()
+        click.secho(text, bold=number == 0, fg=colours[number - 1] if number and colours else None)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float | None], None]]:
+    """Takes the fraction done, or None if that is unknown. Silent unless on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda fraction: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(printable(label)), total=None)
+        yield lambda fraction: bar.update(task, total=None if fraction is None else 1, completed=fraction)

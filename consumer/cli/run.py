@@ -1,0 +1,26 @@
+import asyncio
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from consumer import logs
+from consumer.cli.options import config_option
+from consumer.daemon import Daemon
+from consumer.runtime import SWITCH_SECONDS
+
+
+@click.command()
+@config_option
+@click.option("--once", is_flag=True, help="Catch up, commit, deliver and exit. Opens no port.")
+@click.option("--streams", "patterns", metavar="GLOB", multiple=True, help="Run only the streams that match.")
+def run(path: Path, once: bool, patterns: tuple[str, ...]) -> None:
+    """Follow the streams. SIGHUP reloads them, and SIGTERM stops them.
+
+    \b
+    Example: consumer run --once --streams 'shop-*'
+    """
+    logs.configure(logging.INFO)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    sys.exit(asyncio.run(Daemon(path, patterns, once=once).run()))

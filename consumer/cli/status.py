@@ -1,0 +1,82 @@
+import contextlib
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from consumer.cli.options import config_option, json_option
+from consumer.cli.output import print_json, print_table, say
+from consumer.config import Config, load
+from consumer.errors import Blocked, Halt
+from consumer.status import status as status_of
+from consumer.status import stored_statuses, trouble_first
+from consumer.store import open_database
+from consumer.store.database import NoMirror
+from consumer.store.streams import Progress, Report
+
+COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
+ROWS_MAX = 40
+MESSAGES_MAX = 5
+
+
+@click.command()
+@config_option
+@json_option
+@click.option("--all", "show_all", is_flag=True, help=f"List every stream, not only the first {ROWS_MAX}.")
+def status(path: Path, as_json: bool, show_all: bool) -> None:
+    """Show each stream's state, trouble first. Exits 3 if one is halted, or 4 if one is blocked.
+
+    \b
+    Example: consumer status --json
+    """
+    streams = statuses(load(path))
+    if as_json:
+        print_json({"streams": streams})
+    else:
+        show(streams, len(streams) if show_all else ROWS_MAX)
+    states = {stream["state"] for stream in streams}
+    sys.exit(Halt.exit_code if "halted" in states else Blocked.exit_code if "blocked" in states else 0)
+
+
+def statuses(config: Config) -> list[dict[str, Any]]:
+    found = {}
+    with (
+        contextlib.suppress(NoMirror),
+        contextlib.closing(open_database(config.destination_url(), "read", config.destination.schema_name)) as db,
+        db.read() as sql,
+    ):
+        found = stored_statuses(sql, int(time.time() * 1000))
+    unstarted = Report(message="It has never run here. Next: run `consumer run`.")
+    return trouble_first(
+        found.get(name) or status_of(name, settings.source, unstarted, Progress())
+        for name, settings in config.streams.items()
+    )
+
+
+def show(streams: list[dict[str, Any]], rows_max: int) -> None:
+    shown = streams[:rows_max]
+    print_table(
+        ("stream", "state", "reason", "pending", "records", "verified at"),
+        [(s["name"], state_of(s), s["reason"], s["pending_positions"], s["records"], s["verified_at"]) for s in shown],
+        [COLOURS.get(stream["state"]) for stream in shown],
+    )
+    if len(streams) > len(shown):
+        counts = ", ".join(f"{count} {state}" for state, count in Counter(s["state"] for s in streams).items())
+        say(f"... and {len(streams) - len(shown)} more (--all lists them). In all: {counts}.")
+    notes = [f"{s['name']}: {s['message']}" for s in shown if s["message"]]
+    notes += [
+        "{name}: coverage gaps: {coverage_gaps} (see `consumer diagnose {name}`). ".format(**s) + " ".join(s["limits"])
+        for s in shown
+        if s["limits"]
+    ]
+    for note in notes[: MESSAGES_MAX if len(streams) > rows_max else None]:
+        say()
+        say(note)
+
+
+def state_of(stream: dict[str, Any]) -> str:
+    fraction = stream["load_fraction"] if stream["state"] == "loading" else None
+    return str(stream["state"]) + ("" if fraction is None else f" {fraction:.0%}")

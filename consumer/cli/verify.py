@@ -1,0 +1,45 @@
+import sys
+from pathlib import Path
+
+import click
+
+from consumer.cli.findings import counts, print_samples
+from consumer.cli.jobs import on_stream
+from consumer.cli.options import config_option, json_option, stream_argument
+from consumer.cli.output import print_json, say
+from consumer.config import load
+from consumer.engine.verify import verify as verify_stream
+from consumer.reasons import LIMITS
+
+
+@click.command()
+@stream_argument
+@config_option
+@json_option
+def verify(name: str, path: Path, as_json: bool) -> None:
+    """Compare a mirror with the server by content. Exits 1 on drift, and changes nothing.
+
+    \b
+    Example: consumer verify search-cache
+    """
+    config = load(path)
+    found = on_stream(config, name, verify_stream, label=f"Verifying {name}")
+    limits = LIMITS.get(config.stream(name).source, [])
+    result = {"stream": name, **found.as_json(), "left_out": found.left_out, "unchecked": found.unchecked}
+    if as_json:
+        print_json(result | {"limits": limits})
+    else:
+        if found.total:
+            say(f"{name} has drifted: {counts(result)}.", colour="red")
+        else:
+            say(f"{name} matches the server: no drift in {found.compared:,} records.", colour="green")
+        print_samples(result)
+        if found.left_out:
+            say(f"Left out: {found.left_out:,} records that events not yet applied name, or that derive from those.")
+        if found.unchecked:
+            say(f"Not checked: {found.unchecked:,} unfinished records, which have no event yet.")
+        for limit in limits:
+            say(limit)
+        if found.total:
+            say(f"Next: run `consumer reconcile {name}` to preview the repair.")
+    sys.exit(1 if found.total else 0)

@@ -1,0 +1,120 @@
+"""Reads the config file, lays the environment over it, and words its mistakes."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource, SettingsError
+
+from consumer.config import values
+from consumer.config.settings import Config, QilbeeStream, Section, SteamCallStream
+from consumer.errors import Misconfigured
+from consumer.secrets import read_text
+
+CONFIG_BYTES_MAX = 4 * 2**20
+MISTAKES_SHOWN = 10
+SOURCES: dict[str, type[Section]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
+
+
+def load(path: Path) -> Config:
+    if not os.path.lexists(path):
+        raise Misconfigured(
+            f"There is no config at {path}. Name one with --config or $CONSUMER_CONFIG, "
+            "or write one with `consumer init`."
+        )
+    try:
+        written = tomllib.loads(read_text(path, "config", CONFIG_BYTES_MAX))
+        settings = with_defaults(overlaid(written, environment()))
+    except ValueError as error:
+        raise Misconfigured(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except RecursionError:
+        raise Misconfigured(f"{path} is nested too deeply. No setting is more than four levels down.") from None
+    if unknown := set(settings) - set(Config.model_fields):
+        raise Misconfigured(f"{path}: {unknown_setting((min(unknown),))}")
+    reset = values.folder.set(path.absolute().parent)
+    try:
+        return Config(**settings)
+    except ValidationError as error:
+        mistakes = dict.fromkeys(worded(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
+        raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes])) from None
+    finally:
+        values.folder.reset(reset)
+
+
+def environment() -> dict[str, Any]:
+    # Kubernetes injects names such as CONSUMER_PORT. Only those with a double underscore are ours.
+    for name in os.environ:
+        section, nested, _ = name.removeprefix("CONSUMER_").partition("__")
+        if name.startswith("CONSUMER_") and nested and section.lower() not in Config.model_fields:
+            raise Misconfigured(f"${name} names no section of the config. Correct it or unset it.")
+    try:
+        return EnvSettingsSource(Config)()
+    except SettingsError as error:
+        raise Misconfigured(f"A CONSUMER_ variable is malformed: {error}. Correct it or unset it.") from None
+
+
+def as_variable(name: str) -> str:
+    return name.upper().replace("-", "_").replace(".", "_")
+
+
+def overlaid(under: Any, over: Any) -> Any:
+    """Merges tables. A variable cannot spell `search-cache`, so `SEARCH_CACHE` names it."""
+    if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
+        return over
+    spelling = {as_variable(name): name for name in under}
+    merged = dict(under)
+    for name, value in over.items():
+        name = name if name in under or not isinstance(value, Mapping) else spelling.get(as_variable(name), name)
+        merged[name] = overlaid(under.get(name), value)
+    return merged
+
+
+def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    defaults, streams = settings.get("defaults", {}), settings.get("streams", {})
+    if not (isinstance(defaults, dict) and isinstance(streams, dict)):
+        return settings
+    for source, inherited in defaults.items():
+        known = SOURCES[source].model_fields if source in SOURCES else None
+        if known and isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
+            raise Misconfigured(unknown_setting(("defaults", source, min(unknown))))
+    return settings | {"streams": {name: inheriting(name, own, defaults) for name, own in streams.items()}}
+
+
+def inheriting(name: str, own: Any, defaults: dict[str, Any]) -> Any:
+    if not isinstance(own, dict):
+        return own
+    merged = overlaid(defaults.get(str(own.get("source")), {}), own)
+    if "api_key_env" in own and "api_key_file" not in own:
+        merged.pop("api_key_file", None)
+    return {"consumer_id": name} | merged if own.get("source") == "qilbeedb" else merged
+
+
+def worded(mistake: ErrorDetails) -> str:
+    place = tuple(str(part) for part in mistake["loc"] if part != "[key]")
+    if place[:1] == ("streams",) and place[2:3] and place[2] in SOURCES:
+        place = place[:2] + place[3:]
+    if mistake["type"] == "extra_forbidden":
+        return unknown_setting(place)
+    if mistake["type"] == "missing":
+        return f"{'.'.join(place)} is missing. Add it: config.example.toml shows how."
+    if mistake["type"].startswith("union_tag"):
+        return f'{".".join(place)}.source must be "qilbeedb" or "steamcall".'
+    return f"{'.'.join(place) or 'config'}: {mistake['msg'].removeprefix('Value error, ')}."
+
+
+def unknown_setting(place: tuple[str, ...]) -> str:
+    variable = "CONSUMER_" + "__".join(map(as_variable, place))
+    shown = f"${variable}" if variable in os.environ else ".".join(place)
+    known, sections = set(Config.model_fields), Section.__subclasses__()
+    for section in sections:
+        sections.extend(section.__subclasses__())
+        known.update(field.alias or name for name, field in section.model_fields.items())
+    if place[-1] in known:
+        return f"{shown} does not belong in that section. Move it or remove it."
+    close = get_close_matches(place[-1].lower(), sorted(known), 1)
+    return f"{shown} is not a setting. " + (f"Did you mean {close[0]}?" if close else "Remove it.")

@@ -1,0 +1,186 @@
+"""Every setting, with its default and its limits."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from consumer.config import values
+from consumer.errors import Misconfigured
+from consumer.secrets import read_secret
+
+MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Destination(Section):
+    url: str | None = Field(None, repr=False, min_length=1)
+    url_file: values.File | None = None
+    schema_name: str | None = Field(None, alias="schema", pattern=r"^[a-z_][a-z0-9_]{0,62}$")
+
+    @model_validator(mode="after")
+    def one_url(self) -> Self:
+        if (self.url is None) == (self.url_file is None):
+            raise ValueError("needs exactly one of url and url_file")
+        return self
+
+
+class Ops(Section):
+    listen: values.Address = "127.0.0.1:9464"
+    stuck_seconds: float = Field(60, ge=1)
+
+
+class Receiver(Section):
+    listen: values.Address
+
+
+class Remote(Section):
+    """How to reach a server."""
+
+    url: str = Field(repr=False)
+    allow_plain_http: bool = False
+    ca_file: values.File | None = None
+    proxy: values.Url | None = Field(None, repr=False)
+    timeout_seconds: float = Field(30, gt=0, le=50)
+
+    @model_validator(mode="after")
+    def encrypted(self) -> Self:
+        local = values.is_loopback(self.url) and values.is_loopback(self.proxy or self.url)
+        if self.url.startswith("http:") and not local and not self.allow_plain_http:
+            raise ValueError("uses plain http off loopback. Use https, or set allow_plain_http = true")
+        return self
+
+
+class Stream(Remote):
+    url: values.BaseUrl
+    api_key_file: values.File | None = None
+    api_key_env: values.Variable
+    handler: values.HandlerName | None = None
+    poll_seconds: float = Field(1, ge=0.02, le=3600)
+
+
+class Scope(Section):
+    project_id: values.Identifier
+    mission_id: values.Identifier | None = None
+    agent_id: values.Identifier
+    visibility: Literal["shared", "private"]
+
+
+class QilbeeStream(Stream):
+    source: Literal["qilbeedb"]
+    api_key_env: values.Variable = "QILBEE_API_KEY"
+    tenant_id: values.Identifier
+    subject_id: values.Identifier
+    scope: Scope
+    consumer_id: values.ConsumerId
+    page_size: int = Field(256, ge=1, le=256)
+    read_concurrency: int = Field(1, ge=1, le=64)
+    commit_seconds: float = Field(1, ge=0, le=3600)
+
+    @property
+    def private(self) -> bool:
+        return self.scope.visibility == "private"
+
+    @property
+    def binding(self) -> dict[str, str | None]:
+        names = {"source", "tenant_id", "subject_id", "consumer_id"}
+        return self.model_dump(include=names) | self.scope.model_dump()
+
+
+class SteamCallStream(Stream):
+    source: Literal["steamcall"]
+    url: values.BaseUrl = "https://api.steamcall.com"
+    api_key_env: values.Variable = "STEAMCALL_API_KEY"
+    project_id: values.ProjectId
+    follow: Literal["sse", "replay"] = "sse"
+    idle_seconds: float = Field(45, gt=0, le=50)
+    listing_pages: int = Field(1000, ge=1)
+    listing_seconds: float = Field(240, gt=0, le=3600)
+    webhook_keys_file: values.File | None = None
+
+    @property
+    def private(self) -> bool:
+        return False
+
+    @property
+    def binding(self) -> dict[str, str | None]:
+        return self.model_dump(include={"source", "project_id"})
+
+
+StreamSettings = QilbeeStream | SteamCallStream
+
+
+class WebhookSettings(Remote):
+    url: values.Url = Field(repr=False)
+    secret_file: values.File
+    streams: tuple[str, ...] | None = None
+    types: tuple[MessageType, ...] | None = None
+    outbox_records_max: int = Field(1_000_000, ge=1)
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="CONSUMER_", env_nested_delimiter="__", extra="forbid")
+
+    destination: Destination
+    ops: Ops = Field(default_factory=Ops)
+    receiver: Receiver | None = None
+    defaults: dict[Literal["qilbeedb", "steamcall"], dict[str, Any]] = {}
+    streams: dict[values.Name, Annotated[StreamSettings, Field(discriminator="source")]] = {}
+    webhooks: dict[values.Name, WebhookSettings] = {}
+    _folder: Path = Path()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `loading` has merged the environment in, under the file's own names
+
+    @model_validator(mode="after")
+    def consistent(self) -> Self:
+        self._folder = values.folder.get()
+        bound: dict[str, str] = {}
+        for name, stream in self.streams.items():
+            if (twin := bound.setdefault(repr(stream.binding), name)) != name:
+                raise ValueError(f"streams {twin} and {name} have the same binding. Remove one of them")
+            if isinstance(stream, SteamCallStream) and stream.webhook_keys_file and not self.receiver:
+                raise ValueError(f"streams.{name} has webhook_keys_file, so it needs a [receiver] section")
+        for name, webhook in self.webhooks.items():
+            if unknown := set(webhook.streams or ()) - set(self.streams):
+                raise ValueError(f"webhooks.{name}.streams names {min(unknown)!r}, which is no stream")
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def destination_url(self) -> str:
+        """A PostgreSQL URL, which may hold a password, or the path of a SQLite file."""
+        url = self.destination.url or read_secret("destination URL", self.destination.url_file)
+        if url.startswith(("postgresql://", "postgres://")):
+            return url
+        if "://" in url or "password=" in url or "\0" in url:
+            raise Misconfigured("The destination must be the path of a SQLite file, or a postgresql:// URL.")
+        return str(self.folder / Path(url).expanduser())
+
+    def webhooks_of(self, name: str) -> dict[str, WebhookSettings]:
+        """A stream with a private scope reaches only the webhooks that name it."""
+        private = self.stream(name).private
+        return {
+            hook: webhook
+            for hook, webhook in self.webhooks.items()
+            if (not private if webhook.streams is None else name in webhook.streams)
+        }
+
+    def stream(self, name: str) -> StreamSettings:
+        if name not in self.streams:
+            raise Misconfigured(f"There is no stream {name!r}. The config has: {', '.join(self.streams) or 'none'}.")
+        return self.streams[name]

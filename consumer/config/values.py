@@ -1,0 +1,98 @@
+"""The kinds of value that settings have. No message here quotes a value: it may be a secret."""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator
+
+from consumer.text import UNPRINTABLE
+
+folder: ContextVar[Path] = ContextVar("folder", default=Path())
+"""Where relative paths start: the folder of the config that is being read."""
+
+
+def beside_config(path: Path) -> Path:
+    if UNPRINTABLE.search(str(path)):
+        raise ValueError("must not hold control characters; write a path with backslashes in 'single quotes'")
+    try:
+        return folder.get() / path.expanduser()
+    except RuntimeError:
+        raise ValueError("starts with a home folder that does not exist") from None
+
+
+def identifier(bytes_max: int) -> Callable[[str], str]:
+    def check(value: str) -> str:
+        if not value.strip() or UNPRINTABLE.search(value) or len(value.encode()) > bytes_max:
+            raise ValueError(f"must not be blank, hold control characters or be over {bytes_max:,} bytes")
+        return value
+
+    return check
+
+
+def matching(pattern: str, wanted: str) -> Callable[[str], str]:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"must be {wanted}")
+        return value
+
+    return check
+
+
+def http_url(value: str) -> str:
+    value = value.strip()
+    try:
+        parts = urlsplit(value)
+        valid = parts.scheme in ("http", "https") and parts.port != 0 and (parts.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid or re.search(r"[^!-~]", value):
+        raise ValueError("must be an http:// or https:// URL in ASCII, such as https://host:7474")
+    return parts.scheme + value[len(parts.scheme) :]
+
+
+def base_url(value: str) -> str:
+    if re.search("[@?#]", value):
+        raise ValueError("must not hold a user, a password or a query; the key goes in api_key_file")
+    return value.rstrip("/")
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address.strip(), re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise ValueError('must be a host and a port, such as "127.0.0.1:9464"')
+    return found[1] or found[2], int(found[3])
+
+
+def address(value: str) -> str:
+    host_and_port(value)
+    return value.strip()
+
+
+File = Annotated[Path, AfterValidator(beside_config)]
+Identifier = Annotated[str, AfterValidator(identifier(256))]
+ConsumerId = Annotated[str, AfterValidator(identifier(128))]
+Url = Annotated[str, AfterValidator(http_url)]
+BaseUrl = Annotated[Url, AfterValidator(base_url)]
+Address = Annotated[str, AfterValidator(address)]
+Name = Annotated[
+    str,
+    AfterValidator(matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "up to 128 letters, digits, '-', '_' or '.'")),
+]
+Variable = Annotated[
+    str, AfterValidator(matching(r"[A-Z_][A-Z0-9_]{0,63}", "the upper-case name of a variable, not the key"))
+]
+HandlerName = Annotated[str, AfterValidator(matching(r"\w+(\.\w+)*:\w+", 'of the form "module:function"'))]
+ProjectId = Annotated[str, AfterValidator(matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits"))]

@@ -1,0 +1,1 @@
+"""What the worker does with a stream. It knows no particular source or database."""

@@ -1,0 +1,50 @@
+"""The differences that a plan or a verify has found: all are counted, and a few are kept to show."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from consumer.model import Gap, Record
+
+KINDS = ("added", "changed", "removed")
+SAMPLES = 5
+SAMPLE_CHARACTERS = 80
+
+
+@dataclass
+class Findings:
+    """Each kind says what the mirror needs: `removed` rows are held by the mirror alone."""
+
+    counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
+    samples: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
+    gaps: dict[Gap, None] = field(default_factory=dict)
+    compared: int = 0
+    left_out: int = 0  # they differ, but events not yet applied may explain it
+    unchecked: int = 0  # the feed owes the mirror nothing for them yet
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+    def room(self, kind: str) -> int:
+        return SAMPLES - len(self.samples[kind])
+
+    def sample(self, kind: str, record_id: str, ours: Record | None, theirs: Record | None) -> None:
+        if self.room(kind):
+            self.samples[kind].append({"record_id": record_id, "mirror": brief(ours), "server": brief(theirs)})
+
+    def absorb(self, more: "Findings") -> None:
+        for kind in KINDS:
+            self.counts[kind] += more.counts[kind]
+            self.samples[kind] += more.samples[kind][: self.room(kind)]
+        self.gaps |= more.gaps
+        self.compared += more.compared
+        self.left_out += more.left_out
+        self.unchecked += more.unchecked
+
+    def as_json(self) -> dict[str, Any]:
+        gaps = [gap.as_json() for gap in self.gaps]
+        return {**self.counts, "compared": self.compared, "samples": self.samples, "coverage_gaps": gaps}
+
+
+def brief(record: Record | None) -> dict[str, Any] | None:
+    return {"revision": record.revision, "text": record.text[:SAMPLE_CHARACTERS]} if record else None

@@ -1,0 +1,47 @@
+"""What this process knows of a stream right now. Other threads may read it at any time."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from consumer.logs import log
+from consumer.store.streams import Progress, Report
+
+LEVELS = {
+    "halted": logging.ERROR,
+    "blocked": logging.ERROR,
+    "retrying": logging.WARNING,
+    "waiting": logging.WARNING,
+}
+IN_TOUCH = ("loading", "following")
+
+
+@dataclass
+class Live:
+    name: str
+    source: str = ""
+    server: str = ""
+    state: str = "starting"
+    reason: str | None = None
+    message: str | None = None
+    verified_millis: int | None = None
+    pending: int | None = None
+    lag_seconds: float | None = None
+    load_fraction: float | None = None
+    progress: Progress = field(default_factory=Progress)
+    changes_applied: int = 0  # by this process
+    commits: int = 0
+    on_change: Callable[["Live"], None] = lambda live: None
+
+    def enter(self, state: str, reason: str | None = None, message: str | None = None) -> None:
+        if (state, reason, message) == (self.state, self.reason, self.message):
+            return
+        self.state, self.reason, self.message = state, reason, message
+        said = state + (f" ({reason})" if reason else "") + (f": {message}" if message else "")
+        log(LEVELS.get(state, logging.INFO), state, said, stream=self.name, reason=reason)
+        self.on_change(self)
+
+    def report(self) -> Report:
+        """Unknown is not zero: out of touch, there are no figures."""
+        figures = (self.pending, self.lag_seconds) if self.state in IN_TOUCH else (None, None)
+        return Report(self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction)

@@ -1,0 +1,69 @@
+"""Makes the mirror equal to the source's listing: a first load, and the heart of a reconcile."""
+
+import logging
+from functools import partial
+
+from consumer.engine.scan import Part, scan
+from consumer.engine.stream import Stream
+from consumer.logs import log
+from consumer.model import Removal, Step
+from consumer.runtime import monotonic
+from consumer.store import derived
+from consumer.store.streams import Scanning
+from consumer.store.transaction import Transaction
+
+LOG_SECONDS = 3
+
+
+async def load(stream: Stream) -> None:
+    await apply_listing(stream)
+    await stream.write(partial(end_scan, stream))
+    log(logging.INFO, "loaded", f"loaded {stream.progress.records:,} records", stream=stream.name)
+    stream.advanced()
+
+
+async def apply_listing(stream: Stream) -> None:
+    """Takes up a stored scan where it stopped."""
+    logged_at = monotonic()
+
+    async def apply(part: Part) -> None:
+        nonlocal logged_at
+        await stream.write(partial(apply_part, stream, part))
+        stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.site.now_millis()
+        stream.advanced()
+        if monotonic() - logged_at > LOG_SECONDS:
+            logged_at, share = monotonic(), f", about {part.page.fraction:.0%}" if part.page.fraction else ""
+            log(
+                logging.INFO,
+                "load_progress",
+                f"{stream.progress.records:,} records{share}",
+                stream=stream.name,
+            )
+
+    stored = stream.progress.scan
+    if not (stored and stored.listed):
+        await scan(stream, stored.resume if stored else None, apply)
+    after = ""
+    while ids := await stream.records(partial(derived.after, record_id=after)):
+        await stream.write(partial(Transaction.enforce_derived, ids=ids))
+        stream.advanced()
+        after = ids[-1]
+    stream.live.load_fraction = None
+
+
+def apply_part(stream: Stream, part: Part, transaction: Transaction) -> None:
+    page, difference = part.page, part.difference
+    scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
+    transaction.update(scan=scanning, binding=stream.source.binding)
+    removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]
+    transaction.apply(Step(page.witness, difference.added + difference.changed, removals, gaps=page.gaps))
+    if scanning.full:
+        transaction.restate(difference.same)
+    if part.ends_page:
+        transaction.update_scan(resume=page.resume, listed=page.resume is None)
+
+
+def end_scan(stream: Stream, transaction: Transaction) -> None:
+    """No event vouches for a scan's rows, so the worker owes them one verify."""
+    transaction.update(scan=None, loaded=True, verify_due=stream.source.scan_needs_verify, verify_resume=None)
+    transaction.extend_trail()

@@ -1,0 +1,31 @@
+"""The one comparison behind load, verify and reconcile: a part of the listing against the mirror's rows."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from consumer.model import Record, same_content
+
+
+class Difference(NamedTuple):
+    added: list[Record]
+    changed: list[Record]
+    removed: list[str]
+    same: list[Record]
+
+
+def merge(
+    listed: Sequence[Record], stored: Mapping[str, str], revise: Callable[[Record, str | None], Record]
+) -> Difference:
+    """Compares content, since after a restore one revision can name two bodies.
+
+    Every `stored` row that is not listed is removed, so pass only those that the listing is complete for.
+    """
+    found = Difference([], [], [], [])
+    for record in listed:
+        text = stored.get(record.record_id)
+        wanted = revise(record, text)
+        kind = found.added if text is None else found.same if same_content(text, wanted.json) else found.changed
+        kind.append(wanted)
+    if len(stored) > len(found.changed) + len(found.same):
+        found.removed.extend(sorted(stored.keys() - {record.record_id for record in listed}))
+    return found

@@ -1,0 +1,112 @@
+"""The one scan behind load, verify and reconcile. It fetches ahead, and holds a bounded amount."""
+
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from consumer.engine.merge import Difference, merge
+from consumer.engine.stream import Stream
+from consumer.model import ScanPage
+from consumer.runtime import Pace, Signal, monotonic, race
+from consumer.store.records import Records
+
+PAGES_AHEAD = 6
+PART_RECORDS = (250, 4000)
+
+
+class Part(NamedTuple):
+    page: ScanPage
+    difference: Difference
+    ends_page: bool  # only then may the page's `resume` be stored
+
+
+async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaitable[None]]) -> None:
+    """Hands `take` the differences between source and mirror, in order."""
+    room, signal, pace = stream.site.scan_room, Signal(), Pace(*PART_RECORDS)
+    fetched: list[ScanPage] = []
+    held = 0
+
+    async def fetch() -> None:
+        nonlocal held
+        pages = listing(stream, resume)
+        while not fetched or fetched[-1].resume:
+            await signal.until(lambda: len(fetched) < PAGES_AHEAD)
+            await room.acquire()
+            held += 1
+            fetched.append(await anext(pages))
+            signal.notify()
+        await signal.until(lambda: False)
+
+    async def compare() -> None:
+        nonlocal held
+        while True:
+            await signal.until(lambda: fetched)
+            page, count = joined(fetched[: PAGES_AHEAD // 2])
+            await compare_page(stream, page, pace, take)
+            stream.on_scan(page.fraction)
+            stream.advances += 1
+            if not page.resume:
+                return
+            del fetched[:count]
+            held -= count
+            for _ in range(count):
+                room.release()
+            signal.notify()
+
+    try:
+        await race(fetch(), compare())
+    finally:
+        for _ in range(held):
+            room.release()
+
+
+async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]:
+    """A listing that is never complete may leave out our unfinished records, so those are read singly."""
+    source, before_last = stream.source, resume
+    async for page in source.scan(resume):
+        after, done = "", bool(page.resume or page.complete)
+        while not done:
+            texts, done = await stream.records(partial(Records.between, after=after, through=None))
+            ids = [key for key, text in texts.items() if not source.comparable(source.parse(text))]
+            after = max(texts, default="")
+            if ids:
+                found = (await source.read(ids)).records.values()
+                yield ScanPage(page.witness, before_last, [record for record in found if record])
+        before_last = page.resume
+        yield page
+
+
+def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:
+    """Complete pages are adjacent, so several can share a transaction."""
+    if not all(page.complete for page in pages):
+        return pages[0], 1
+    records = [record for page in pages for record in page.records]
+    return replace(pages[-1], after=pages[0].after, records=records), len(pages)
+
+
+async def compare_page(stream: Stream, page: ScanPage, pace: Pace, take: Callable[[Part], Awaitable[None]]) -> None:
+    """In parts, since the mirror may hold far more of a page's range than the source does."""
+    after, left, done = page.after, page.records, False
+
+    def next_part(mirror: Records) -> Difference:
+        nonlocal after, left, done
+        listed, done = left[: pace.size], len(left) <= pace.size
+        if page.complete:
+            stored, whole = mirror.between(after, page.through if done else listed[-1].record_id)
+            if not whole:
+                listed, done = listed[: bisect_right(listed, max(stored), key=attrgetter("record_id"))], False
+            after = max([after, *stored, *(record.record_id for record in listed[-1:])])
+        else:
+            stored = mirror.texts([record.record_id for record in listed])
+        left = left[len(listed) :]
+        return merge(listed, stored, stream.source.revise)
+
+    while not done:
+        difference = await stream.records(next_part)
+        started = monotonic()
+        await take(Part(page, difference, done))
+        pace.took(monotonic() - started)

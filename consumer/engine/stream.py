@@ -1,0 +1,76 @@
+"""A seat in the destination joined to its source: what every job on one stream works with."""
+
+from collections.abc import Callable, Sequence
+
+from consumer.engine.live import IN_TOUCH
+from consumer.engine.seat import Seat, Site
+from consumer.errors import Blocked, Halt
+from consumer.model import Verdict
+from consumer.ports import Confirmed, Source
+from consumer.reasons import explain
+from consumer.runtime import monotonic
+from consumer.store.transaction import Effect, Transaction
+
+
+class Stream(Seat):
+    def __init__(
+        self, site: Site, name: str, source: Source, effects: Sequence[Effect] = (), commit_seconds: float = 1
+    ) -> None:
+        super().__init__(site, name, effects)
+        self.source, self.commit_seconds = source, commit_seconds
+        self.live.source, self.live.server = source.kind, source.server
+        self.advances = 0  # counts progress of any kind
+        self.next_commit_at = 0.0
+        self.on_scan: Callable[[float | None], None] = lambda fraction: None
+
+    def require_binding(self) -> None:
+        stored, configured = self.progress.binding, self.source.binding
+        if stored is not None and stored != configured:
+            sides = [", ".join(f"{k}={v!r}" for k, v in sorted(side.items())) for side in (stored, configured)]
+            raise Blocked("binding_changed", "The mirror was made for {}. The config now says {}.".format(*sides))
+
+    async def diagnose(self) -> None:
+        self.require_binding()
+        self.verified(await self.source.check(self.progress.place))
+
+    def verified(self, verdict: Verdict) -> None:
+        live, was = self.live, self.live.pending
+        live.verified_millis = self.site.now_millis()
+        live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
+        # After trouble a clean diagnose is not enough: the state holds until something gets done.
+        if verdict.idle and (live.state in IN_TOUCH or not self.source.uncommitted(self.progress.place)):
+            self.advanced()
+        elif live.state in ("starting", "waiting"):
+            self._enter_working_state()
+        if live.pending != was:
+            live.on_change(live)
+        self.changed.notify()
+
+    def advanced(self) -> None:
+        self.advances += 1
+        self._enter_working_state()
+
+    async def apply(self, pages: Confirmed) -> None:
+        await self.write(lambda transaction: transaction.apply(pages(transaction.records)))
+        self.advanced()
+
+    async def commit(self) -> None:
+        """The witness is durable by now, so the server's checkpoint never passes it."""
+        if self.source.uncommitted(self.progress.place):
+            self.next_commit_at = monotonic() + self.commit_seconds
+            receipt = await self.source.commit(self.progress.place)
+            await self.write(lambda transaction: transaction.update(receipt=receipt))
+            self.live.commits += 1
+
+    async def halt(self, halt: Halt) -> None:
+        message = explain(self.name, halt.reason, halt.message)
+
+        def store(transaction: Transaction) -> None:
+            transaction.halt(halt.reason, message, needs_reconcile=halt.needs_reconcile)
+
+        self.live.enter("halted", halt.reason, message)
+        await self.write(store)
+
+    def _enter_working_state(self) -> None:
+        if not self.progress.halt:
+            self.live.enter("following" if self.progress.loaded else "loading")

@@ -1,0 +1,150 @@
+"""A stream's life in the daemon: wait to be its writer, follow through trouble, halt or let go."""
+
+import asyncio
+import contextlib
+import logging
+import math
+
+from consumer.engine.backoff import Backoff, persist
+from consumer.engine.follow import commit_on_leaving, follow
+from consumer.engine.roster import Roster
+from consumer.engine.stream import Stream
+from consumer.errors import Blocked, Doubt, Fenced, Halt, Misconfigured, Problem, Trouble, Waiting
+from consumer.logs import log
+from consumer.reasons import explain
+from consumer.runtime import monotonic, race
+from consumer.store.database import Sql
+
+LEAVING_SECONDS = 2
+WAITING_SECONDS = 2
+KEY_POLL_SECONDS = 0.5
+
+
+async def supervise(stream: Stream, roster: Roster, *, once: bool) -> None:
+    """Runs until cancelled. With `once` it returns when caught up, or when only a person can help."""
+    while await become_writer(stream, roster, once=once):
+        try:
+            await race(keep_following(stream, once=once), until_displaced(stream, roster))
+            return
+        except Fenced:
+            pass
+        finally:
+            await leave(stream)
+        await roster.next_tick()
+
+
+async def become_writer(stream: Stream, roster: Roster, *, once: bool) -> bool:
+    while True:
+        row = roster.rows.get(stream.name)
+        if row is None:
+            stream.live.enter("stopped", None, "It is gone from the destination. Remove it from the config.")
+        elif row.halted:
+            stream.adopt(row)
+            halt = stream.progress.halt
+            stream.live.enter("halted", row.halted, halt.message if halt else None)
+        else:
+            with contextlib.suppress(Trouble):
+                abandoned, requested = roster.stillness.abandoned(row), roster.stillness.requested(row)
+                free = abandoned or row.lock not in roster.taken
+                if free and not requested and await stream.claim(row, "daemon", break_lock=abandoned):
+                    stream.live.enter("starting")
+                    return True
+            stream.adopt(row)
+            stream.live.enter("standby")
+        if once and stream.live.state != "standby":
+            return False
+        await roster.next_tick()
+
+
+async def until_displaced(stream: Stream, roster: Roster) -> None:
+    def displaced() -> bool:
+        row, writer = roster.rows.get(stream.name), stream.writer
+        if row is None or writer is None:
+            return True
+        return roster.stillness.requested(row) or (row.owner != writer.owner and row.version >= writer.version)
+
+    await roster.ticked.until(displaced)
+    raise Fenced("Another process has asked for the stream, or taken it.")
+
+
+async def keep_following(stream: Stream, *, once: bool) -> None:
+    backoff = Backoff(stream.site.runtime.random, lambda: stream.advances)
+    overdue: Halt | None = None
+    first = True
+    while True:
+        try:
+            await prepare(stream, first=first, overdue=overdue)
+            await follow(stream, once=once)
+            await commit_on_leaving(stream)
+            stream.live.enter("stopped", None, "It has caught up.")
+            return
+        except Halt as halt:
+            await store_halt(stream, halt, backoff)
+            raise Fenced("A halted stream has no writer, so that `reconcile` can be one.") from None
+        except Trouble as trouble:
+            seconds = backoff.after(trouble)
+            if trouble.halt_as and backoff.exhausted(trouble):
+                overdue = Halt(trouble.halt_as, trouble.message)
+            await back_off(stream, trouble, seconds)
+        except Waiting as waiting:
+            stream.live.enter("waiting", None, f"{waiting.message} Next: run `consumer activate {stream.name}`.")
+            if once:
+                return
+            await asyncio.sleep(WAITING_SECONDS)
+        except Blocked as blocked:
+            stream.live.enter("blocked", blocked.reason, explain(stream.name, blocked.reason, blocked.message))
+            if once and blocked.reason != "outbox_full" and not stream.source.key_changed():
+                return
+            await until_unblocked(stream, blocked)
+        first = False
+
+
+async def prepare(stream: Stream, *, first: bool, overdue: Halt | None) -> None:
+    def admit(sql: Sql) -> None:
+        for effect in stream.effects:
+            effect.admit(sql, stream.id)
+
+    if not first:
+        await stream.reread()
+    if overdue:
+        await stream.diagnose()  # lost history would explain the trouble, and takes precedence
+        raise overdue
+    if stream.effects:
+        stream.require_binding()
+        await stream.site.read(admit)
+
+
+async def store_halt(stream: Stream, halt: Halt, backoff: Backoff) -> None:
+    async def store() -> None:
+        await stream.reread()
+        if not stream.progress.halt:
+            await stream.halt(halt)
+
+    await persist(store, backoff, math.inf)
+
+
+async def back_off(stream: Stream, trouble: Trouble, seconds: float) -> None:
+    if isinstance(trouble, Doubt) and not seconds:
+        log(logging.INFO, "discarded", f"{trouble.message} Fetching again.", stream=stream.name)
+    else:
+        stream.live.enter("retrying", None, trouble.message)
+    await asyncio.sleep(seconds)
+
+
+async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
+    deadline = monotonic() + (math.inf if blocked.retry_after is None else blocked.retry_after)
+    while monotonic() < deadline and not stream.source.key_changed():
+        await asyncio.sleep(KEY_POLL_SECONDS)
+
+
+async def leave(stream: Stream) -> None:
+    try:
+        if stream.live.state == "following":
+            with contextlib.suppress(Problem, TimeoutError):  # the next writer commits it instead
+                async with asyncio.timeout(LEAVING_SECONDS):
+                    await commit_on_leaving(stream)
+    finally:
+        if stream.live.state not in ("halted", "blocked", "waiting", "stopped"):
+            stream.live.enter("stopped")
+        with contextlib.suppress(Trouble, Misconfigured):
+            await stream.release()

@@ -1,0 +1,81 @@
+"""Every expected failure. The class says what the worker does about it, and the exit code."""
+
+from consumer.text import printable
+
+
+class Problem(Exception):
+    """A failure whose message names the cause and the next step. It never holds a secret."""
+
+    exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        self.message = printable(message, keep="\n")
+        super().__init__(self.message)
+
+
+class Misconfigured(Problem):
+    """Running again cannot help until the arguments, the config or the files that it names change."""
+
+    exit_code = 2
+
+
+class Trouble(Problem):
+    """May pass by itself: drop what is not yet applied, back off, and start again from a diagnose.
+
+    With `halt_as`, meeting it `patience` times with no progress in between halts the stream.
+    """
+
+    def __init__(self, message: str, *, retry_after: float = 0, halt_as: str | None = None, patience: int = 4) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        self.halt_as = halt_as
+        self.patience = patience
+
+
+class Doubt(Trouble):
+    """Nothing failed, but what was fetched cannot be trusted. The first retry is immediate."""
+
+
+class Diverged(Doubt):
+    """The source refused a position. Only the stored witness can say whether that is a halt."""
+
+
+class TooLarge(Trouble):
+    """The answer is over our size cap or the server's work budget. Asking for less may work."""
+
+
+class Waiting(Problem):
+    """The source has no journal to follow yet."""
+
+
+class Fenced(Problem):
+    """Another writer has the stream now, or has asked for it."""
+
+
+class Blocked(Problem):
+    """Access or set-up must change first. With no `retry_after`, only a new key or `resume` retries."""
+
+    exit_code = 4
+
+    def __init__(self, reason: str, message: str, *, retry_after: float | None = 60) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.retry_after = retry_after
+
+
+class Halt(Problem):
+    """Going on could make the mirror silently wrong.
+
+    `needs_reconcile`: a diagnose cannot see the cause. `receivers_unknown`: the destination may have
+    forgotten things that it sent on.
+    """
+
+    exit_code = 3
+
+    def __init__(
+        self, reason: str, message: str, *, needs_reconcile: bool = False, receivers_unknown: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.needs_reconcile = needs_reconcile
+        self.receivers_unknown = receivers_unknown or reason in ("witness_missing", "checkpoint_ahead")

@@ -1,0 +1,95 @@
+"""The streams that one process runs, and the helpers that serve them, kept in line with a config."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from consumer import assembly
+from consumer.config import Config
+from consumer.engine.roster import Roster
+from consumer.engine.seat import Site
+from consumer.engine.stream import Stream
+from consumer.engine.supervise import supervise
+from consumer.errors import Misconfigured
+from consumer.network import Network
+from consumer.webhooks.courier import Courier
+
+
+def selected(config: Config, patterns: Sequence[str]) -> list[str]:
+    names = [name for name in config.streams if any(fnmatchcase(name, glob) for glob in patterns or ["*"])]
+    if not names:
+        known = f"The config has: {', '.join(config.streams)}." if config.streams else "Add one with `consumer init`."
+        raise Misconfigured(f"There is no stream{' that --streams matches' if patterns else ''} to run. {known}")
+    return names
+
+
+class Fleet:
+    def __init__(self, site: Site, network: Network, patterns: Sequence[str], *, once: bool) -> None:
+        self.site, self.roster = site, Roster(site)
+        self.streams: dict[str, Stream] = {}  # replaced, never changed, since other threads read it
+        self.courier: Courier | None = None
+        self._network, self._patterns, self._once = network, patterns, once
+        self._settings: dict[str, object] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._helpers: list[asyncio.Task[None]] = []
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def configure(self, config: Config) -> None:
+        """Restarts only the streams whose settings differ. If it raises, what was running still is."""
+        names = selected(config, self._patterns)
+        settings = {name: (config.streams[name], config.webhooks_of(name)) for name in names}
+        fresh = {
+            name: assembly.stream_of(config, name, self.site, self._network)
+            for name in names
+            if settings[name] != self._settings.get(name)
+        }
+        streams = {name: fresh.get(name) or self.streams[name] for name in names}
+        courier = Courier(config, names, self.site, self._network) if config.webhooks else None
+        helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [courier.run] if courier else []
+        if config.receiver and not self._once:
+            from consumer.receiver import Receiver
+
+            helpers.append(Receiver(config, streams, self.site).run)
+        await self.roster.register(list(fresh.values()))
+        await stop([*self._helpers, *(self._tasks.pop(n) for n in self.streams if n in fresh or n not in names)])
+        self.streams, self._settings, self.courier = streams, dict(settings), courier
+        self.roster.watch(list(streams.values()))
+        for name, stream in fresh.items():
+            self._tasks[name] = self._start(supervise(stream, self.roster, once=self._once))
+        self._helpers = [self._start(helper()) for helper in helpers]
+        await asyncio.sleep(0)  # each stream now shows a stored halt
+
+    async def failure(self) -> None:
+        """Raises what no stream could handle, so that the process does not outlive a dead worker."""
+        await asyncio.shield(self._failure)
+
+    async def caught_up(self) -> None:
+        await asyncio.wait(self._tasks.values())
+        if self._failure.done():
+            await self._failure
+        if self.courier:
+            await self.courier.drained()
+
+    def advances(self) -> int:
+        return sum(stream.advances for stream in self.streams.values()) + (
+            self.courier.delivered if self.courier else 0
+        )
+
+    async def stop(self) -> None:
+        await stop([*self._tasks.values(), *self._helpers])
+
+    def _start(self, job: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        def ended(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        task = asyncio.create_task(job)
+        task.add_done_callback(ended)
+        return task
+
+
+async def stop(tasks: "list[asyncio.Task[None]]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

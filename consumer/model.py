@@ -1,0 +1,171 @@
+"""The values that pass between a source, the engine, the store and a user's handler. No I/O."""
+
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, Literal, NamedTuple, NewType, Protocol
+
+import msgspec
+from msgspec import Struct, field
+
+Witness = NewType("Witness", str)
+"""A source's proof of how far the mirror is. Only that source can read it."""
+
+BatchReason = Literal["load", "change", "correction", "backfill"]
+RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled"]
+
+STATES = (
+    "halted",
+    "blocked",
+    "retrying",
+    "stopped",
+    "waiting",
+    "starting",
+    "loading",
+    "standby",
+    "following",
+)
+"""Every state of a stream, the most troubling first."""
+
+
+class Record(Struct, gc=False):
+    """One record. `json` is the whole of it; the other fields are read out of that."""
+
+    record_id: str
+    revision: int
+    json: str
+    kind: str | None = None
+    text: str = ""
+    more_text: str = ""
+    tags: Sequence[str] = ()
+    created_at_millis: int | None = None
+    modified_at_millis: int | None = None
+    event_time_millis: int | None = None
+    valid_until_millis: int | None = None
+    sources: Sequence[tuple[str, int]] = ()
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """The record's JSON, parsed anew on each use."""
+        return msgspec.json.decode(self.json, type=dict[str, Any])
+
+
+class Removal(Struct, frozen=True, gc=False):
+    record_id: str
+    reason: RemovalReason
+
+
+class Change(Struct, frozen=True, gc=False):
+    """One event of the feed. `id` is unique within the stream, across restores too."""
+
+    id: str
+    kind: str
+    record_id: str
+    revision: int
+    at_millis: int
+
+
+class Batch(Struct, frozen=True):
+    """What one write did to the mirror. No record is in both `puts` and `removals`."""
+
+    stream: str
+    reason: BatchReason
+    epoch: int
+    puts: Sequence[Record] = ()
+    removals: Sequence[Removal] = ()
+    changes: Sequence[Change] = ()
+
+
+class Rows(Protocol):
+    def fetchone(self) -> tuple[Any, ...] | None: ...
+    def fetchall(self) -> list[tuple[Any, ...]]: ...
+
+
+class Db(Protocol):
+    """A handler's way into the open transaction. Placeholders are `?` on both databases."""
+
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows: ...
+
+
+class Held(NamedTuple):
+    """A stored row, without its text. The expiry is its own or the earliest that it inherits."""
+
+    revision: int
+    expires_at_millis: int | None
+
+
+class Unsettled(Struct, frozen=True, array_like=True, gc=False):
+    """A read that no event vouches for. It is made again once the mirror has reached `horizon`."""
+
+    alive: bool
+    revision: int  # for a null: the highest revision that it is known to follow
+    before: int  # the tip diagnosed before the read
+    horizon: int  # the tip diagnosed after it
+    evaluated_at_millis: int
+
+
+class Gap(Struct, frozen=True):
+    """A period that the source's history does not cover. An unknown end is None."""
+
+    kind: str
+    start: str | None
+    end: str | None
+
+    def as_json(self) -> dict[str, str | None]:
+        return {"kind": self.kind, "starts_at": self.start, "ends_at": self.end}
+
+
+class Step(Struct):
+    """Everything that one transaction writes. With no `witness`, the stored one stays."""
+
+    witness: Witness | None = None
+    puts: Sequence[Record] = ()
+    removals: Sequence[Removal] = ()
+    changes: Sequence[Change] = ()
+    unsettled: Mapping[str, Unsettled | None] = field(default_factory=dict)  # None settles a read
+    erased: Sequence[str] = ()  # deleted at the source, so no displaced copy may stay
+    seen: Sequence[str] = ()  # event ids to remember, where the source may repeat them
+    gaps: Sequence[Gap] = ()
+
+
+class Verdict(Struct, frozen=True):
+    """A clean check of the witness. An unclean one raises."""
+
+    pending: int | None = None  # the server's own figure
+    lag_seconds: float | None = None
+    idle: bool = False  # nothing is left to fetch or apply
+
+
+class ScanPage(Struct):
+    """A confirmed part of the source's listing, in id order.
+
+    A `complete` page lists every record with an id above `after` and up to `through` (None: the end).
+    Any other page says nothing about the records that it lacks.
+    """
+
+    witness: Witness
+    resume: str | None  # None on the last page
+    records: Sequence[Record] = ()
+    complete: bool = False
+    after: str = ""
+    through: str | None = None
+    fraction: float | None = None
+    gaps: Sequence[Gap] = ()
+
+
+class Reading(Struct):
+    """Records read by id, and the witness that covers them."""
+
+    records: Mapping[str, Record | None]
+    witness: Witness
+    evaluated_at_millis: int
+
+
+_exact = msgspec.json.Decoder(float_hook=Decimal)
+_canonical = msgspec.json.Encoder(order="sorted", decimal_format="number")
+
+
+def same_content(ours: str | None, theirs: str | None) -> bool:
+    """Compares JSON texts. Servers do not promise a key order, so that alone is no difference."""
+    if ours == theirs or ours is None or theirs is None:
+        return ours == theirs
+    return _canonical.encode(_exact.decode(ours)) == _canonical.encode(_exact.decode(theirs))

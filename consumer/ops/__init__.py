@@ -1,0 +1,1 @@
+"""What a supervisor and an operator see: metrics, probes, the status page and systemd's notices."""

@@ -1,0 +1,1 @@
+"""The feeds that can be followed. Each folder fulfils `consumer.ports.Source`, and knows no database."""

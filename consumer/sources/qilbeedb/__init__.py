@@ -1,0 +1,1 @@
+"""QilbeeDB's verified memory feed."""

@@ -1,0 +1,126 @@
+"""Sends one request to QilbeeDB, and turns each way that it can fail into the worker's response."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+
+from consumer.errors import Blocked, Diverged, Doubt, Problem, TooLarge, Trouble
+from consumer.network import Channel, Endpoint, Network, Request, Response
+from consumer.secrets import Key
+from consumer.sources.qilbeedb import wire
+from consumer.sources.qilbeedb.checks import violation
+
+T = TypeVar("T")
+
+ROUTES = {
+    "openapi": "/openapi.json",
+    "identity": "/api/v1/identity",
+    "diagnose": "/api/v2/memory/consumers/diagnose",
+    "changes": "/api/v2/memory/changes",
+    "activate": "/api/v2/memory/changes/activate",
+    "audit": "/api/v2/memory/changes/audit",
+    "commit": "/api/v2/memory/checkpoints",
+    "recover": "/api/v2/memory/checkpoints/recover",
+    "recovery": "/api/v2/memory/checkpoints/recoveries/read",
+    "batch": "/api/v1/memory/records/batch",
+    "query": "/api/v1/memory/query",
+}
+REQUESTS_IN_FLIGHT = 8
+
+
+class OverBudget(TooLarge):
+    """A 400 on a read that is valid by our own check: the server words both causes alike."""
+
+
+class Api:
+    def __init__(
+        self,
+        network: Network,
+        endpoint: Endpoint,
+        key: Key,
+        *,
+        read_concurrency: int = 1,
+        seconds: float = 30,
+    ) -> None:
+        self.key, self.origin, self.now = key, endpoint.origin, network.runtime.now
+        self._seconds = seconds
+        # Diagnoses keep connections of their own: one that outlives a read shows that no restart followed it.
+        self._others = network.channel(endpoint, "feed", REQUESTS_IN_FLIGHT)
+        self._channels: dict[str, Channel] = {
+            "diagnose": network.channel(endpoint, "diagnose", REQUESTS_IN_FLIGHT),
+            "batch": network.channel(endpoint, "batch", read_concurrency),
+            "query": network.channel(endpoint, "query", 1),
+        }
+
+    async def call(self, route: str, body: object, answer: type[T]) -> tuple[T, Response]:
+        """With no body, the request is a GET."""
+        headers = {"Authorization": f"Bearer {self.key.value}", "Content-Type": "application/json"}
+        method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
+        request = Request(route, method, ROUTES[route], headers, content, self._seconds)
+        response = await self._channels.get(route, self._others).send(request)
+        if response.status != 200:
+            raise self._failure(route, response)
+        with self.decoding(route, response):
+            return msgspec.json.decode(response.body, type=answer), response
+
+    @contextlib.contextmanager
+    def decoding(self, route: str, response: Response) -> Iterator[None]:
+        try:
+            yield
+        except RecursionError:
+            raise violation(f"the answer of {ROUTES[route]} is nested too deeply") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            misshapen = isinstance(error, msgspec.ValidationError) and is_json(response.body)
+            if route == "identity" and (misshapen or "json" not in response.headers.get("content-type", "")):
+                raise self._unsupported(route, "something else") from None
+            if misshapen:
+                raise violation(f"in the answer of {ROUTES[route]}, {str(error)[:200]}") from None
+            raise Trouble(f"{self._where(route)} answered with something that is not whole JSON.") from None
+
+    def _failure(self, route: str, response: Response) -> Problem:
+        status, code = response.status, error_code(response.body)
+        said = f"{self._where(route)} answered {status}{f' {code}' if code else ''}"
+        if status in (401, 403):
+            lack = "does not know this key" if status == 401 else "refuses this key a capability, or this scope"
+            return Blocked("unauthorized", f"{said}: the server {lack}.")
+        if status in (404, 405) or status < 400 or (status == 400 and route == "identity"):
+            return self._unsupported(route, str(status))
+        if code == "storage_inconsistency":
+            return Trouble(f"{said}.", halt_as="storage_inconsistency", patience=1)
+        if code == "journal_history_conflict":
+            return Diverged(f"{said}, for a position that its diagnose accepted.", halt_as="protocol_violation")
+        if code in ("revision_conflict", "checkpoint_regression"):
+            return Doubt(f"{said}: the checkpoint was moved by someone else.")
+        if status == 400 and route in ("batch", "query"):
+            return OverBudget(f"{said}.")
+        if status in (400, 409) and is_json(response.body):
+            return violation(said)
+        return Trouble(f"{said}.", retry_after=response.retry_after(self.now()))
+
+    def _unsupported(self, route: str, got: str) -> Blocked:
+        return Blocked(
+            "unsupported_server",
+            f"We expected QilbeeDB's answer from {self._where(route)}, and got {got}. "
+            "It is not QilbeeDB, or is too old to have that route.",
+        )
+
+    def _where(self, route: str) -> str:
+        return self.origin + ROUTES[route]
+
+
+def is_json(body: bytes) -> bool:
+    try:
+        msgspec.json.decode(body, type=msgspec.Raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    return True
+
+
+def error_code(body: bytes) -> str | None:
+    try:
+        code = msgspec.json.decode(body, type=wire.ErrorAnswer).error.code
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return code if code.isidentifier() and len(code) <= 40 else None

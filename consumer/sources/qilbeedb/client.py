@@ -1,0 +1,144 @@
+"""QilbeeDB's routes for one scope and consumer id. Every answer comes back checked."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from consumer.errors import TooLarge
+from consumer.model import Record
+from consumer.network import Response
+from consumer.runtime import monotonic
+from consumer.sources.qilbeedb import checks, wire
+from consumer.sources.qilbeedb.api import Api, OverBudget
+from consumer.sources.qilbeedb.guest import Portion
+from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Diagnostics
+
+S = TypeVar("S", bound=wire.Scoped)
+PAGE_EVENTS_MAX = 256
+READ_IDS_MAX = 100
+SCAN_RECORDS_MAX = 1000
+SCAN_KEYS_MAX = 10_000
+
+
+class Span(NamedTuple):
+    """When a read was asked for and first answered, on the monotonic clock."""
+
+    asked_at: float
+    answered_at: float
+
+
+class Answer(NamedTuple):
+    records: dict[str, Record | None]
+    evaluated_at_millis: int
+    size: int
+    span: Span
+
+
+class Client:
+    def __init__(self, api: Api, scope: wire.Scope, consumer_id: str) -> None:
+        self.api, self.scope, self.consumer_id = api, scope, consumer_id
+        self.reads, self._scans = Portion(READ_IDS_MAX), Portion(SCAN_KEYS_MAX)
+        self.strict = True  # see `Horizon`
+
+    async def diagnose(self, witness: Cursor | None) -> tuple[Diagnostics, Response]:
+        answer, response = await self._ask("diagnose", wire.Diagnosis, consumer_id=self.consumer_id, witness=witness)
+        checks.check_diagnostics(answer.diagnostics, self.consumer_id, witness)
+        return answer.diagnostics, response
+
+    async def changes(self, after: Cursor, through: Cursor, limit: int) -> list[wire.Entry]:
+        query = {"after": after, "through": through, "limit": limit}
+        answer, _ = await self._ask("changes", wire.Changes, query=query)
+        checks.check_page(answer.page, after, through, limit)
+        return answer.page.changes
+
+    async def audit(self, after: Cursor | None, through: Cursor | None) -> wire.AuditPage:
+        query = {"after": after, "through": through, "limit": PAGE_EVENTS_MAX}
+        return (await self._ask("audit", wire.Audit, query=query))[0].audit
+
+    async def activate(self) -> Cursor:
+        return (await self._ask("activate", wire.Activation))[0].baseline
+
+    def ids_per_read(self) -> int:
+        return min(self.reads.work, self.reads.records())
+
+    async def read(self, ids: Sequence[str]) -> Answer:
+        """Reads distinct ids, halving the list for as long as it is too much for the server or for us."""
+        asked_at = monotonic()
+        try:
+            answer, response = await self._ask("batch", wire.Batch, version=1, record_ids=ids)
+        except TooLarge as error:
+            self._halve(self.reads, len(ids), error)
+            low, high = await self.read(ids[: len(ids) // 2]), await self.read(ids[len(ids) // 2 :])
+            evaluated_at = max(low.evaluated_at_millis, high.evaluated_at_millis)
+            return Answer(low.records | high.records, evaluated_at, low.size + high.size, low.span)
+        entries = answer.batch.entries
+        with self.api.decoding("batch", response):
+            texts = [str(entry.record, "utf-8") for entry in entries]
+            found = [None if text == "null" else wire.parse(text) for text in texts]
+        named = [record.record_id if record else key for key, record in zip(ids, found, strict=False)]
+        checks.require([e.record_id for e in entries] == ids == named, "a batch read answers for other ids")
+        self.reads.answered(len(found) - found.count(None), len(response.body))
+        span = Span(asked_at, response.answered_at)
+        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, len(response.body), span)
+
+    async def query(self, after: str | None) -> tuple[list[Record], str | None, Span]:
+        """The next records in id order, and the last id scanned, which is None at the end."""
+        while True:
+            keys = self._scans.work
+            limit = min(SCAN_RECORDS_MAX, keys, self._scans.records())
+            asked_at, asked = monotonic(), {"after": after, "limit": limit, "scan_limit": keys}
+            try:
+                answer, response = await self._ask("query", wire.Query, version=1, filter=asked)
+                break
+            except TooLarge as error:
+                self._halve(self._scans, keys if isinstance(error, OverBudget) else limit, error)
+        with self.api.decoding("query", response):
+            records = [wire.parse(str(raw, "utf-8")) for raw in answer.page.records]
+        checks.check_listing(records, after, answer.page.next_after)
+        self._scans.answered(len(records), len(response.body))
+        return records, answer.page.next_after, Span(asked_at, response.answered_at)
+
+    def command(self, current: Checkpoint | None, cursor: Cursor, **more: str) -> dict[str, Any]:
+        """Keys are shared by all of a subject's consumers, so the key is a digest of the whole command."""
+        command = {
+            "contract_version": 2,
+            "consumer_id": self.consumer_id,
+            "expected_revision": current.revision if current else 0,
+            "expected_checkpoint_digest": current and current.checkpoint_digest,
+            "cursor": msgspec.to_builtins(cursor),
+            **more,
+        }
+        return command | {"idempotency_key": hashlib.sha256(msgspec.json.encode(command)).hexdigest()}
+
+    async def move_checkpoint(self, command: dict[str, Any]) -> tuple[Checkpoint, Response]:
+        route = "recover" if "evidence_ref" in command else "commit"
+        answer, response = await self.api.call(route, {"scope": self.scope, "command": command}, wire.Receipted)
+        moved = answer.receipt.checkpoint
+        checks.require(
+            (moved.consumer_id, moved.revision, msgspec.to_builtins(moved.cursor))
+            == (self.consumer_id, command["expected_revision"] + 1, command["cursor"]),
+            "a checkpoint's receipt is for another command",
+        )
+        return moved, response
+
+    async def recovery_receipt(self, revision: int) -> wire.Receipt:
+        body = {
+            "contract_version": 2,
+            "scope": self.scope,
+            "consumer_id": self.consumer_id,
+            "revision": revision,
+        }
+        return (await self.api.call("recovery", body, wire.Receipted))[0].receipt
+
+    async def _ask(self, route: str, shape: type[S], version: int = 2, **fields: object) -> tuple[S, Response]:
+        body = {"contract_version": version, "scope": self.scope, **fields}
+        answer, response = await self.api.call(route, body, shape)
+        checks.require(answer.scope == self.scope, f"an answer to {route} is for another scope")
+        return answer, response
+
+    def _halve(self, portion: Portion, asked: int, error: TooLarge) -> None:
+        if asked == 1:
+            raise checks.violation(f"even one record is too much to read. {error.message.rstrip('.')}")
+        portion.refused(asked)

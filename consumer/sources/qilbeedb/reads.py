@@ -1,0 +1,108 @@
+"""The pages in a feed's pipeline, and the batch reads that serve them, filled across pages."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from consumer.model import Unsettled
+from consumer.runtime import Signal
+from consumer.sources.qilbeedb.client import Answer, Client
+from consumer.sources.qilbeedb.guest import Guest
+from consumer.sources.qilbeedb.horizon import Horizon
+from consumer.sources.qilbeedb.wire import Cursor, Entry
+
+HELD_BYTES_MAX = 5 * 2**20
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One batch read."""
+
+    ids: list[str] = field(default_factory=list)
+    before: int | None = None  # the tip diagnosed before it was sent
+    answer: Answer | None = None
+    owners: int = 0
+
+    def covers(self, sequence: int) -> bool:
+        """Whether it shows the state at or after that event."""
+        return self.before is None or self.before >= sequence
+
+
+@dataclass(slots=True, eq=False)
+class Page:
+    """A page of the feed or, with no entries, a round of second reads and reads for expiry."""
+
+    entries: Sequence[Entry] = ()
+    events: dict[str, Entry] = field(default_factory=dict)  # the last one that changes each record
+    rechecks: dict[str, Unsettled | None] = field(default_factory=dict)  # None: for expiry
+    reads: dict[str, Call] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)  # those it asked for; others it shares with earlier pages
+    horizon: Cursor | None = None  # set by its diagnose
+
+    def answered(self) -> bool:
+        return all(call.answer for call in self.calls)
+
+
+class Reads:
+    def __init__(
+        self, client: Client, horizon: Horizon, guest: Guest, signal: Signal, urgent: Callable[[Call], bool]
+    ) -> None:
+        """An `urgent` call goes out however much is held, since nothing can be applied without it."""
+        self._client, self._horizon, self._guest = client, horizon, guest
+        self._signal, self._urgent = signal, urgent
+        self.latest: dict[str, Call] = {}  # for each id, its newest read that is not yet applied
+        self._unsent: deque[Call] = deque()
+        self._in_flight = self._bytes_held = 0
+
+    def want(self, page: Page, ids: list[str]) -> None:
+        size = self._client.ids_per_read()
+        while ids:
+            if not self._unsent or len(self._unsent[-1].ids) >= size:
+                self._unsent.append(Call())
+            call = self._unsent[-1]
+            room = size - len(call.ids)
+            taken, ids = dict.fromkeys(ids[:room], call), ids[room:]
+            call.ids.extend(taken)
+            call.owners += 1
+            page.calls.append(call)
+            page.reads.update(taken)
+            self.latest.update(taken)
+
+    async def work(self) -> None:
+        while True:
+            await self._signal.until(self._sendable)
+            call = self._unsent.popleft()
+            call.before = self._horizon.tip.sequence
+            self._in_flight += 1
+            call.answer = await self._client.read(call.ids)
+            self._in_flight -= 1
+            self._hold(call.answer.size)
+            self._signal.notify()
+
+    def release(self, page: Page) -> None:
+        for call in page.calls:
+            call.owners -= 1
+            if call.answer and not call.owners:
+                self._hold(-call.answer.size)
+                for record_id in call.ids:
+                    if self.latest.get(record_id) is call:
+                        del self.latest[record_id]
+
+    def stalled(self) -> bool:
+        """Whether reads wait for memory that only applying can free."""
+        return not self._in_flight and self._guest.bytes_held >= HELD_BYTES_MAX
+
+    def close(self) -> None:
+        self._hold(-self._bytes_held)
+
+    def _sendable(self) -> bool:
+        if not self._unsent:
+            return False
+        call = self._unsent[0]
+        filled = len(self._unsent) > 1 or len(call.ids) >= self._client.ids_per_read()
+        room = self._guest.bytes_held < HELD_BYTES_MAX or self._urgent(call)
+        return room and (filled or not self._in_flight)
+
+    def _hold(self, size: int) -> None:
+        self._bytes_held += size
+        self._guest.bytes_held += size

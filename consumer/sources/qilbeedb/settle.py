@@ -1,0 +1,181 @@
+"""Decides what confirmed pages do to the mirror, and which reads must be made again.
+
+A proxy can hide a restore between a read and its diagnose. So a read is settled only by an event that
+explains it and was diagnosed before it, or by a second read that agrees.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from consumer.errors import Doubt, Halt, Problem
+from consumer.model import Change, Held, Record, Removal, RemovalReason, Step, Unsettled, same_content
+from consumer.ports import Lookup
+from consumer.sources.qilbeedb.reads import Call, Page
+from consumer.sources.qilbeedb.wire import Entry, Position
+
+CREATING = frozenset({"created", "derived"})
+REVISING = frozenset({"updated", "reviewed"})
+LEAVES_RECORD_ALONE = "embedding_attached"
+
+
+def needs_no_read(entry: Entry, held: Held | None, note: Unsettled | None) -> bool:
+    """Whether an earlier read already shows the state at or after this event."""
+    if note:
+        return note.before >= entry.cursor.sequence
+    return held is not None and held.revision >= entry.change.record_revision
+
+
+def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
+    settling = Settling(mirror, {key for page in pages for key in (page.events or page.rechecks)})
+    for page in pages:
+        settling.page(page)
+    return Step(
+        witness=position.witness,
+        puts=list(settling.puts.values()),
+        removals=list(settling.removals.values()),
+        changes=[
+            Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
+            for page in pages
+            for e in page.entries
+            for c in [e.change]
+        ],
+        unsettled={
+            key: settling.notes.get(key)
+            for key in settling.stored_notes | settling.notes
+            if settling.notes.get(key) is not settling.stored_notes.get(key)
+        },
+        erased=settling.erased,
+    )
+
+
+class Settling:
+    """The rows that some pages name, as those pages change them. Reads of one id come in time order."""
+
+    def __init__(self, mirror: Lookup, ids: set[str]) -> None:
+        self._mirror = mirror
+        self._stored = mirror.held(ids)
+        self.stored_notes = mirror.unsettled(ids)
+        self.notes = dict(self.stored_notes)
+        self._revisions = {key: held.revision for key, held in self._stored.items()}
+        self.puts: dict[str, Record] = {}
+        self.removals: dict[str, Removal] = {}
+        self.erased: list[str] = []
+        self._horizon = 0
+
+    def page(self, page: Page) -> None:
+        self._horizon = page.horizon.sequence if page.horizon else 0
+        for key, entry in page.events.items():
+            self._event(key, entry, page.reads.get(key))
+        for key, note in page.rechecks.items():
+            self._recheck(key, note, page.reads[key])
+
+    def _event(self, key: str, entry: Entry, call: Call | None) -> None:
+        kind, revision = entry.change.kind, entry.change.record_revision
+        if kind == "deleted":  # final, so the event alone is enough
+            self._remove(key, "deleted")
+            self.notes.pop(key, None)
+            self.erased.append(key)
+            return
+        known = kind in CREATING or kind in REVISING
+        held, note = self._revisions.get(key), self.notes.get(key)
+        if known and not note and held is not None and held >= revision:
+            return
+        if call is None or call.answer is None:
+            self._covered_event(key, entry, note)
+            return
+        record = call.answer.records[key]
+        if record and record.revision < revision:
+            raise older_than_event(key, entry)
+        explained = record is not None and record.revision == revision
+        if record and explained and held is None and not note:  # the common case
+            self._put(record)
+            return
+        self._take(key, call, revision, forced=not known)
+        if explained:
+            self.notes.pop(key, None)
+
+    def _covered_event(self, key: str, entry: Entry, note: Unsettled | None) -> None:
+        revision = entry.change.record_revision
+        if note is None:
+            if key in self._revisions:
+                raise older_than_event(key, entry)
+        elif not note.alive:
+            # A review's event does not say whether it rejects, so it cannot explain a null.
+            self.notes[key] = replace(note, revision=max(note.revision, revision))
+        elif note.revision == revision and note.before >= entry.cursor.sequence:
+            del self.notes[key]
+
+    def _recheck(self, key: str, asked_for: Unsettled | None, call: Call) -> None:
+        note = self.notes.get(key)
+        if note or key in self._revisions:
+            agrees = self._take(key, call, 0)
+            if agrees and note == asked_for:
+                self.notes.pop(key, None)
+
+    def _take(self, key: str, call: Call, prompt: int, *, forced: bool = False) -> bool:
+        """Applies a read as unsettled, and says whether it agrees with the one before it."""
+        if call.answer is None or call.before is None:
+            raise RuntimeError("A page was confirmed before its reads were answered.")
+        record, evaluated_at = call.answer.records[key], call.answer.evaluated_at_millis
+        held, note = self._revisions.get(key), self.notes.get(key)
+        last = note.revision if note else held or 0
+        if record is None:
+            expiry = self._expiry(key)
+            expired = expiry is not None and expiry <= evaluated_at
+            self._remove(key, "expired" if expired else "hidden")
+            if note or not expired or prompt > last:
+                self.notes[key] = Unsettled(False, max(prompt, last), call.before, self._horizon, evaluated_at)
+            return note is not None and not note.alive
+        same = held == record.revision and same_content(self._text(key), record.json)
+        if not forced and went_back(record, evaluated_at, last, note, rewritten=held == record.revision and not same):
+            raise self._gone_back(key, record, last)
+        if not same:
+            self._put(record)
+        self.notes[key] = Unsettled(True, record.revision, call.before, self._horizon, evaluated_at)
+        return record.revision == last and (note is None or note.alive)
+
+    def _gone_back(self, key: str, record: Record, last: int) -> Problem:
+        seen = (
+            f"Record {key} went back: a later read shows revision {record.revision}, which cannot follow "
+            f"what an earlier read showed at revision {last}."
+        )
+        if self.notes.get(key) is not self.stored_notes.get(key) or key in self.puts:
+            return Doubt(seen, halt_as="protocol_violation")  # what was lost is not applied yet
+        return Halt("history_incompatible", f"{seen} The server was probably restored.", needs_reconcile=True)
+
+    def _expiry(self, key: str) -> int | None:
+        if key in self.puts:
+            return self.puts[key].valid_until_millis
+        return self._stored[key].expires_at_millis if key in self._revisions else None
+
+    def _text(self, key: str) -> str:
+        return self.puts[key].json if key in self.puts else self._mirror.texts([key])[key]
+
+    def _put(self, record: Record) -> None:
+        key = record.record_id
+        self.puts[key], self._revisions[key] = record, record.revision
+        if self.removals:
+            self.removals.pop(key, None)
+
+    def _remove(self, key: str, reason: RemovalReason) -> None:
+        self.puts.pop(key, None)
+        self._revisions.pop(key, None)
+        if key in self._stored and (reason == "deleted" or key not in self.removals):
+            self.removals[key] = Removal(key, reason)
+
+
+def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
+    if note is None or note.alive:
+        return record.revision < last or rewritten
+    # Expiry explains a null that the server's clock has since stepped back over.
+    own = record.valid_until_millis is not None and record.valid_until_millis <= note.evaluated_at_millis
+    inherited = bool(record.sources) and evaluated_at < note.evaluated_at_millis
+    return record.revision <= last and not (own or inherited)
+
+
+def older_than_event(key: str, entry: Entry) -> Doubt:
+    return Doubt(
+        f"A read of record {key} is older than its event at position {entry.cursor.sequence}.",
+        halt_as="protocol_violation",
+    )

@@ -1,0 +1,196 @@
+"""The Source port on QilbeeDB."""
+
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import msgspec
+
+from consumer.config import QilbeeStream
+from consumer.errors import Blocked, Diverged, Doubt, Halt, Problem, Trouble
+from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
+from consumer.network import Endpoint, Network
+from consumer.ports import Follower, Place
+from consumer.secrets import Key
+from consumer.sources.qilbeedb import wire
+from consumer.sources.qilbeedb.api import Api
+from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint, as_receipt, from_receipt
+from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
+from consumer.sources.qilbeedb.feed import Feed
+from consumer.sources.qilbeedb.fork import find_fork
+from consumer.sources.qilbeedb.guest import Guest
+from consumer.sources.qilbeedb.horizon import Horizon, tip_of
+from consumer.sources.qilbeedb.verdict import judge
+from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Position
+
+
+class Qilbee:
+    kind = "qilbeedb"
+    scan_needs_verify = True
+
+    def __init__(self, settings: QilbeeStream, endpoint: Endpoint, key: Key, network: Network) -> None:
+        api = Api(
+            network,
+            endpoint,
+            key,
+            read_concurrency=settings.read_concurrency,
+            seconds=settings.timeout_seconds,
+        )
+        self.server, self.binding = endpoint.origin, settings.binding
+        self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
+        self._settings, self._key = settings, key
+        self._guest = network.shared(("qilbeedb", endpoint.origin), Guest)
+        self._checkpoint = ServerCheckpoint(self.client, None)
+        self._tip: Cursor | None = None
+
+    def key_changed(self) -> bool:
+        return self._key.changed()
+
+    async def identify(self) -> wire.Credential:
+        """Another tenant's key would see an empty scope, which must not pass for a restore."""
+        self._key.refresh()
+        credential = (await self.client.api.call("identity", None, wire.Identity))[0].credential
+        theirs = credential.tenant_id, credential.spec.subject_id
+        ours = self._settings.tenant_id, self._settings.subject_id
+        if theirs != ours:
+            said = "The key belongs to tenant {!r}, subject {!r}; the config names tenant {!r}, subject {!r}."
+            raise Blocked("identity_mismatch", said.format(*theirs, *ours))
+        return credential
+
+    async def check(self, place: Place) -> Verdict:
+        await self.identify()
+        position = Position.of(place.witness) if place.witness else None
+        try:
+            seen, _ = await self.client.diagnose(position.horizon if position else None)
+        except Trouble as trouble:
+            if trouble.halt_as == "storage_inconsistency":
+                raise Halt(trouble.halt_as, trouble.message) from None
+            raise
+        if halt := judge(seen, position, from_receipt(place.receipt)):
+            raise await self._with_receipt(halt, seen.checkpoint)
+        self._tip, self._checkpoint = tip_of(seen), ServerCheckpoint(self.client, seen.checkpoint)
+        return Verdict(seen.pending_positions)
+
+    def feed(self, place: Place, follower: Follower, *, once: bool) -> Feed:
+        if place.witness is None or self._tip is None:
+            raise RuntimeError("A feed needs a witness that has been checked.")
+        position = Position.of(place.witness)
+        return Feed(
+            self._settings,
+            self.client,
+            self._guest,
+            self._checkpoint,
+            follower,
+            position,
+            self._tip,
+            once=once,
+        )
+
+    def uncommitted(self, place: Place) -> bool:
+        if place.witness is None:
+            return False
+        behind = self._checkpoint.behind(Position.of(place.witness).applied)
+        return behind or self._checkpoint.current != from_receipt(place.receipt)
+
+    async def commit(self, place: Place) -> str | None:
+        if place.witness and self._checkpoint.behind(applied := Position.of(place.witness).applied):
+            await self._checkpoint.commit(applied)
+        return as_receipt(self._checkpoint.current) if self._checkpoint.current else None
+
+    async def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
+        """The feed is replayed from the tip taken before the scan, since pages are not one snapshot."""
+        if resume:
+            position, after = msgspec.json.decode(resume, type=tuple[Position, str | None])
+            horizon = Horizon(self.client, position.horizon)
+            await horizon.advance()
+        else:
+            horizon = await Horizon.at_tip(self.client)
+            position, after = Position(horizon.tip, horizon.tip), None
+            yield ScanPage(position.witness, msgspec.json.encode([position, None]).decode(), fraction=0)
+        while True:
+            records, through, span = await self.client.query(after)
+            await horizon.advance([span])
+            position = Position(position.applied, horizon.tip)
+            resume = through and msgspec.json.encode([position, through]).decode()
+            fraction = int(through[:8], 16) / 16**8 if through else 1  # ids are random, so evenly spread
+            yield ScanPage(position.witness, resume, records, True, after or "", through, fraction)
+            if (after := through) is None:
+                return
+
+    def revise(self, listed: Record, stored: str | None) -> Record:
+        return listed
+
+    def parse(self, text: str) -> Record:
+        return wire.parse(text)
+
+    async def read(self, ids: Sequence[str]) -> Reading:
+        horizon, left = await Horizon.at_tip(self.client), list(ids)
+        records: dict[str, Record | None] = {}
+        evaluated_at = 0
+        while left:
+            size = self.client.ids_per_read()
+            answer, left = await self.client.read(left[:size]), left[size:]
+            await horizon.advance([answer.span])
+            records.update(answer.records)
+            evaluated_at = max(evaluated_at, answer.evaluated_at_millis)
+        return Reading(records, Position(horizon.tip, horizon.tip).witness, evaluated_at)
+
+    async def holds(self, witness: Witness) -> bool:
+        return (await self.client.diagnose(Position.of(witness).horizon))[0].witness_status == "compatible"
+
+    def reached(self, witness: Witness, other: Witness) -> bool:
+        return Position.of(witness).applied.sequence >= Position.of(other).horizon.sequence
+
+    async def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
+        after, tip = Position.of(witness).applied, (await Horizon.at_tip(self.client)).tip
+        while after.sequence < tip.sequence:
+            entries = await self.client.changes(after, tip, PAGE_EVENTS_MAX)
+            after = entries[-1].cursor
+            yield [entry.change.record_id for entry in entries], Position(after, tip).witness
+
+    def comparable(self, record: Record) -> bool:
+        return True
+
+    async def recovery(self, lost: Place, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
+        position = Position.of(witness)
+        current = (await Horizon(self.client, position.horizon).advance()).checkpoint
+        more = {"evidence_ref": evidence} if current else {}  # with no checkpoint, an ordinary create
+        return msgspec.json.encode(self.client.command(current, position.applied, **more)).decode(), []
+
+    async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
+        try:
+            moved, response = await self.client.move_checkpoint(msgspec.json.decode(command))
+        except Doubt as refusal:
+            raise Diverged(refusal.message) from None
+        return as_receipt(moved), msgspec.json.decode(response.body)["receipt"]
+
+    async def accept_rewind(self, place: Place) -> Place:
+        await self.identify()
+        checkpoint = (await self.client.diagnose(None))[0].checkpoint
+        return Place(place.witness, as_receipt(checkpoint)) if checkpoint else place
+
+    async def describe(self, place: Place, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
+        position = Position.of(place.witness) if place.witness else None
+        seen, _ = await self.client.diagnose(position.horizon if position else None)
+        lost = position and seen.witness_status != "compatible"
+        return {
+            "witness": position and {"applied": position.applied.sequence, "horizon": position.horizon.sequence},
+            "witness_status": seen.witness_status,
+            "checkpoint": seen.checkpoint
+            and {"position": seen.checkpoint.cursor.sequence, "revision": seen.checkpoint.revision},
+            "checkpoint_status": seen.checkpoint_status,
+            "baseline": seen.baseline and seen.baseline.sequence,
+            "tip": seen.high_watermark and seen.high_watermark.sequence,
+            "pending_positions": seen.pending_positions,
+            "fork": await find_fork(self.client, position.applied, seen.high_watermark, trail)
+            if position and lost
+            else None,
+        }
+
+    async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
+        if halt.reason == "checkpoint_rewound" and checkpoint:
+            with contextlib.suppress(Problem):  # a commit may have followed the rewind
+                receipt = await self.client.recovery_receipt(checkpoint.revision)
+                said = f"The recovery receipt for revision {checkpoint.revision} cites {receipt.evidence_ref!r}."
+                return Halt(halt.reason, f"{halt.message} {said}")
+        return halt

@@ -1,0 +1,25 @@
+"""The destination: one store, written once over the thin port in `database`."""
+
+from typing import Literal
+
+from consumer.errors import Misconfigured
+from consumer.store.database import Database
+
+Access = Literal["read", "write", "create"]
+
+
+def open_database(url: str, access: Access, schema: str | None = None) -> Database:
+    """Only "create" makes or migrates the schema. Each driver is imported only when it is used."""
+    if not url.startswith(("postgresql://", "postgres://")):
+        from consumer.store.sqlite import Sqlite
+
+        if schema:
+            raise Misconfigured("destination.schema is for PostgreSQL only. Remove it.")
+        return Sqlite(url, access)
+    try:
+        from consumer.store.postgres import Postgres
+    except ImportError:
+        raise Misconfigured(
+            "A PostgreSQL destination needs the postgres extra. In the project's folder, run: pip install '.[postgres]'"
+        ) from None
+    return Postgres(url, access, schema)

@@ -1,0 +1,96 @@
+"""The little that differs between SQLite and PostgreSQL."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from consumer.errors import Problem
+from consumer.model import Db
+
+
+class NoMirror(Problem):
+    """Nothing has been stored at the destination yet."""
+
+
+class Dialect(NamedTuple):
+    now_millis: str
+    timestamp: str  # of {millis}, as clients of this database expect one
+    json_text: str  # the top-level {field} of {column}
+    json_flag: str
+    has_tag: str  # true when r.tags holds the parameter
+    contains: str  # true when {column} holds the parameter's text
+    for_update: str
+    skip_locked: str
+
+
+class Match(NamedTuple):
+    """The parts of a query over `witness_records r` that find and rank a search's phrases."""
+
+    tables: str
+    condition: str
+    score: str  # higher is better
+    params: Sequence[Any]  # for `tables` and `condition`, in order
+
+
+class Lock(NamedTuple):
+    """Raising `lease` abandons a lock whose holder is frozen, for a new one."""
+
+    number: int  # a stream's id; negative for a lock that is not a stream's
+    lease: int
+
+
+class Sql(Protocol):
+    """An open transaction. Placeholders are `?`, and `= ANY(?)` takes a list."""
+
+    dialect: Dialect
+
+    def run(self, statement: str, params: Sequence[Any] = ()) -> int:
+        """Returns the number of rows changed."""
+
+    def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]: ...
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None: ...
+
+    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        """Inserts into `witness_records` and its search index. The last two columns are text, more_text."""
+
+    def drop_records(self, keys: list[int]) -> None: ...
+
+    def match(self, phrases: Sequence[str]) -> Match: ...
+
+    def guest(self) -> AbstractContextManager[Db]:
+        """For a handler, which may neither end the transaction nor write our tables."""
+
+    def taken(self, locks: Collection[Lock]) -> set[Lock]:
+        """Those that some process is known to hold. It only saves a standby from trying each."""
+
+    def evict(self, stream_id: int) -> None:
+        """Ends a frozen writer's open transaction on the stream, where the database can."""
+
+
+class Database(Protocol):
+    """Safe to share between threads. Raises `Trouble` for what may pass, else another `Problem`."""
+
+    label: str  # names the destination, with no secret
+    writers: int  # how many write transactions can run at once
+
+    def write(self) -> AbstractContextManager[Sql]:
+        """Commits durably on leaving, or rolls back."""
+
+    def read(self) -> AbstractContextManager[Sql]:
+        """One snapshot. It never waits for a writer."""
+
+    def try_lock(self, lock: Lock) -> bool:
+        """True if this process now holds it, or did already. It dies with the process."""
+
+    def unlock(self, lock: Lock) -> None: ...
+
+    def sizes(self) -> dict[str, int]:
+        """Bytes on disk: "database", and "wal" where that is ours to know."""
+
+    def close(self) -> None: ...
+
+
+def u64(value: int) -> int | str:
+    """SQLite would turn a number past 63 bits into a float. As text it is exact on both databases."""
+    return value if value < 2**63 else str(value)

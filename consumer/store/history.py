@@ -1,0 +1,94 @@
+"""What has happened to a stream: its earlier witnesses, its halts, and the rows that repairs displaced."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from consumer.model import Witness
+from consumer.store.database import Sql
+from consumer.store.streams import as_json
+
+TRAIL_DENSITY = 64
+EXPORT_ROWS = 200
+
+
+class Entry(NamedTuple):
+    at_millis: int
+    kind: str  # halted, resumed or reconciled
+    detail: dict[str, Any]
+
+
+class Displaced(NamedTuple):
+    record_id: str
+    epoch: int
+    at_millis: int
+    action: str  # what reconciling did: added, changed or removed
+    record: str | None  # the row as it was before
+
+
+def extend_trail(sql: Sql, stream_id: int, step: int, witness: Witness, at_millis: int) -> None:
+    """Keeps the last 64 steps, every second one of the 64 before, every fourth of 128 more, and so on."""
+    sql.run("INSERT INTO witness_trail VALUES (?, ?, ?, ?)", [stream_id, step, at_millis, witness])
+    thinned = step - TRAIL_DENSITY * (step & -step)
+    if thinned > 1:
+        sql.run("DELETE FROM witness_trail WHERE stream_id = ? AND step = ?", [stream_id, thinned])
+
+
+def trail(sql: Sql, stream_id: int) -> list[tuple[int, Witness]]:
+    """Earlier witnesses with their times, the oldest first."""
+    found = sql.rows("SELECT at_millis, witness FROM witness_trail WHERE stream_id = ? ORDER BY step", [stream_id])
+    return [(at_millis, witness) for at_millis, witness in found]
+
+
+def record(sql: Sql, stream_id: int, kind: str, detail: Mapping[str, Any], at_millis: int) -> None:
+    columns = ("stream_id", "at_millis", "kind", "detail")
+    sql.insert("witness_history", columns, [(stream_id, at_millis, kind, as_json(detail))])
+
+
+def entries(sql: Sql, stream_id: int) -> list[Entry]:
+    found = sql.rows("SELECT at_millis, kind, detail FROM witness_history WHERE stream_id = ? ORDER BY id", [stream_id])
+    return [Entry(at_millis, kind, msgspec.json.decode(detail)) for at_millis, kind, detail in found]
+
+
+def displace(
+    sql: Sql, stream_id: int, epoch: int, at_millis: int, *, puts: Sequence[str], removals: Sequence[str]
+) -> None:
+    """Copies the rows that these ids have now, and notes each put that has none."""
+    columns = ("stream_id", "record_id", "epoch", "at_millis", "action", "record")
+    held = "FROM witness_records WHERE stream_id = ? AND record_id = ANY(?)"
+    for action, ids in (("changed", puts), ("removed", removals)):
+        sql.run(
+            f"""INSERT INTO witness_displaced ({", ".join(columns)})
+            SELECT stream_id, record_id, ?, ?, ?, record {held}""",
+            [epoch, at_millis, action, stream_id, list(ids)],
+        )
+    changed = {row[0] for row in sql.rows(f"SELECT record_id {held}", [stream_id, list(puts)])}
+    added = [(stream_id, key, epoch, at_millis, "added", None) for key in puts if key not in changed]
+    sql.insert("witness_displaced", columns, added)
+
+
+def displaced_counts(sql: Sql, stream_id: int) -> dict[str, int]:
+    query = "SELECT action, count(*) FROM witness_displaced WHERE stream_id = ? GROUP BY action"
+    return {"added": 0, "changed": 0, "removed": 0} | dict(sql.rows(query, [stream_id]))
+
+
+def last_displaced(sql: Sql, stream_id: int) -> int:
+    """A mark to prune up to, so that rows displaced after it are spared."""
+    [(last,)] = sql.rows("SELECT coalesce(max(id), 0) FROM witness_displaced WHERE stream_id = ?", [stream_id])
+    return int(last)
+
+
+def displaced(sql: Sql, stream_id: int) -> Iterator[Displaced]:
+    after = 0
+    while found := sql.rows(
+        f"""SELECT id, record_id, epoch, at_millis, action, record FROM witness_displaced
+        WHERE stream_id = ? AND id > ? ORDER BY id LIMIT {EXPORT_ROWS}""",
+        [stream_id, after],
+    ):
+        yield from (Displaced(*row[1:]) for row in found)
+        after = found[-1][0]
+
+
+def prune(sql: Sql, stream_id: int, through: int) -> int:
+    return sql.run("DELETE FROM witness_displaced WHERE stream_id = ? AND id <= ?", [stream_id, through])

@@ -1,0 +1,100 @@
+"""An open PostgreSQL transaction.
+
+Search uses a GIN index over each record's words as we split them, in place of a tsvector. So it needs no
+extension, has no limit on a body's size, and finds what SQLite finds.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import psycopg
+
+from consumer.model import Db
+from consumer.store.database import Dialect, Lock, Match
+from consumer.store.postgres_guest import guest, numbered
+from consumer.store.words import words
+
+WORD_CHARACTERS_MAX = 200  # an index entry must fit a third of a page
+WORDS = "string_to_array(btrim(search_text), ' ')"
+DIALECT = Dialect(
+    now_millis="(extract(epoch FROM statement_timestamp()) * 1000)::bigint",
+    timestamp="to_timestamp({millis} / 1000.0)",
+    json_text="({column}::json ->> '{field}')",
+    json_flag="({column}::json ->> '{field}')::boolean",
+    has_tag="r.tags::jsonb @> to_jsonb(?::text)",
+    contains="strpos({column}, ?) > 0",
+    for_update="FOR UPDATE",
+    skip_locked="FOR UPDATE SKIP LOCKED",
+)
+
+
+def lock_key(schema: str, lock: Lock) -> int:
+    """Advisory locks are shared by a whole database, so the key names the schema too."""
+    digest = hashlib.blake2b(f"{schema} {lock.number} {lock.lease}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def padded(found: list[str]) -> str:
+    """With a space at each end, so that a phrase is found by a plain search for its text."""
+    if found and len(max(found, key=len)) > WORD_CHARACTERS_MAX:
+        found = [word[:WORD_CHARACTERS_MAX] for word in found]
+    return f" {' '.join(found)} "
+
+
+class Session:
+    dialect = DIALECT
+
+    def __init__(self, connection: psycopg.Connection[tuple[Any, ...]], schema: str) -> None:
+        self._connection, self._schema = connection, schema
+
+    def run(self, statement: str, params: Sequence[Any] = ()) -> int:
+        return self._connection.execute(numbered(statement), params).rowcount
+
+    def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        return self._connection.execute(numbered(statement), params).fetchall()
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        if rows:
+            with self._connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+
+    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        indexed = [(*row, padded(words(f"{row[-2]} {row[-1] or ''}"))) for row in rows]
+        self.insert("witness_records", [*columns, "search_text"], indexed)
+
+    def drop_records(self, keys: list[int]) -> None:
+        self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
+
+    def match(self, phrases: Sequence[str]) -> Match:
+        wanted = [padded(phrase.split()) for phrase in phrases]
+        count = "(length(r.search_text) - length(replace(r.search_text, p, ' '))) / (length(p) - 1.0)"
+        return Match(
+            tables="(SELECT ?::text[] AS phrases) q CROSS JOIN witness_records r",
+            condition=f"""{WORDS} @> ?::text[]
+                AND (SELECT bool_and(strpos(r.search_text, p) > 0) FROM unnest(q.phrases) p)""",
+            # BM25's saturation and its discount for length, without its weight for rare words.
+            score=f"""(SELECT sum(n / (n + 0.3 + length(r.search_text) / 400.0))
+                FROM (SELECT {count} AS n FROM unnest(q.phrases) p) counted)""",
+            params=[wanted, "".join(wanted).split()],
+        )
+
+    def guest(self) -> contextlib.AbstractContextManager[Db]:
+        return guest(self._connection)
+
+    def taken(self, locks: Collection[Lock]) -> set[Lock]:
+        found = self.rows(
+            """SELECT (classid::bigint << 32) | objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND granted
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+        )
+        keys = {key for (key,) in found}
+        return {lock for lock in locks if lock_key(self._schema, lock) in keys}
+
+    def evict(self, stream_id: int) -> None:
+        self.rows(
+            """SELECT pg_terminate_backend(a.pid) FROM witness_streams s
+            JOIN pg_stat_activity a ON a.backend_xid = s.xmax WHERE s.id = ? AND a.usename = current_user""",
+            [stream_id],
+        )

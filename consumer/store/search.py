@@ -1,0 +1,75 @@
+"""Reading what the views show: by id, in order, or by ranked literal search."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from consumer.errors import Misconfigured
+from consumer.store import schema
+from consumer.store.database import Match, Sql
+from consumer.store.records import cleaned
+from consumer.store.words import WORD, folded, words
+
+QUERY_CHARACTERS_MAX = 1000
+SNIPPET_CHARACTERS = 160
+SHOWN = f"s.id = ? AND r.stream_id = s.id AND {schema.visible('?')}"
+
+
+class Found(NamedTuple):
+    record: str
+    score: float
+    snippet: str
+
+
+def shown(sql: Sql, stream_id: int, now_millis: int, comparison: str, record_id: str, limit: int) -> list[Any]:
+    """Ids and texts in id order, where `comparison` is "=" or ">"."""
+    return sql.rows(
+        f"""SELECT r.record_id, r.record FROM witness_streams s CROSS JOIN witness_records r
+        WHERE {SHOWN} AND r.stream_id = ? AND r.record_id {comparison} ? ORDER BY r.record_id LIMIT ?""",
+        [stream_id, now_millis, stream_id, storable(record_id), limit],
+    )
+
+
+def search(
+    sql: Sql, stream_id: int, now_millis: int, text: str, *, tags: Sequence[str], kind: str | None, limit: int
+) -> list[Found]:
+    """Every term must occur. A term is a phrase, so `POL-358` finds those two words side by side."""
+    if len(text) > QUERY_CHARACTERS_MAX:
+        raise Misconfigured(f"The search text is over {QUERY_CHARACTERS_MAX:,} characters. Shorten it.")
+    terms = storable(text).split()
+    if not terms:
+        return []
+    phrases = [" ".join(found) for term in terms if (found := words(term))]
+    match = sql.match(phrases) if phrases else Match("witness_records r", "1 = 1", "0.0", [])
+    # The index holds no punctuation, so a search for nothing else reads the texts.
+    literal = sql.dialect.contains.format(column="r.text || ' ' || coalesce(r.more_text, '')")
+    filters = [] if phrases else [(literal, term) for term in terms]
+    filters += [(sql.dialect.has_tag, storable(tag)) for tag in tags]
+    filters += [] if kind is None else [("r.kind = ?", storable(kind))]
+    ranked = sql.rows(
+        f"""SELECT r.id, {match.score} AS score FROM {match.tables} CROSS JOIN witness_streams s
+        WHERE {match.condition} AND {SHOWN} {"".join(f" AND {condition}" for condition, _ in filters)}
+        ORDER BY score DESC, r.record_id LIMIT ?""",
+        [*match.params, stream_id, now_millis, *(value for _, value in filters), limit],
+    )
+    query = "SELECT id, record, text || coalesce(' ' || more_text, '') FROM witness_records WHERE id = ANY(?)"
+    bodies = {key: body for key, *body in sql.rows(query, [[key for key, _ in ranked]])}
+    return [Found(bodies[key][0], float(score), snippet(bodies[key][1], terms[0])) for key, score in ranked]
+
+
+def storable(text: str) -> str:
+    return cleaned(text.encode(errors="replace").decode())
+
+
+def snippet(text: str, term: str) -> str:
+    """The record's own text around the term."""
+    wanted = r"[\W_]*".join(map(re.escape, WORD.findall(folded(term)))) or re.escape(term)
+    found = re.search(wanted, folded(text))
+    # Folding can change a text's length, so find the prefix that folds to the match's offset.
+    low, high = 0, len(text) if found else 0
+    while found and low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if len(folded(text[:middle])) < found.start() else (low, middle)
+    start = max(0, min(low - SNIPPET_CHARACTERS // 3, len(text) - SNIPPET_CHARACTERS))
+    end = start + SNIPPET_CHARACTERS
+    return ("…" if start else "") + " ".join(text[start:end].split()) + ("…" if end < len(text) else "")

@@ -1,0 +1,39 @@
+"""How text splits into searchable words, alike for the index and for a query."""
+
+import re
+import unicodedata
+
+# Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
+UNSPACED = re.compile(
+    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
+    "\U00020000-\U000323af])"
+)
+ACCENTS = re.compile("[\u0300-\u036f]")
+WORD = re.compile(r"[^\W_]+")
+ASCII_WORDS = bytes(ord(char.lower() if char.isascii() and char.isalnum() else " ") for char in map(chr, range(256)))
+
+
+def folded(text: str) -> str:
+    """Without case, accents or compatibility forms."""
+    if text.isascii():
+        return text.lower()
+    plain = ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return unicodedata.normalize("NFC", plain).casefold()
+
+
+def spaced(text: str) -> str:
+    """Folded, with each character of an unspaced script as a word: a phrase query then finds any run."""
+    return " ".join(UNSPACED.split(folded(text)))
+
+
+def words(text: str) -> list[str]:
+    if text.isascii():
+        return text.encode().translate(ASCII_WORDS).decode().split()
+    return WORD.findall(spaced(text))
+
+
+def search_text(text: str, more_text: str | None) -> str | None:
+    """What to index in place of a record's texts. None for ASCII, which the database splits itself."""
+    if text.isascii() and (more_text is None or more_text.isascii()):
+        return None
+    return " ".join(words(f"{text}\n{more_text or ''}"))

@@ -1,0 +1,41 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.support.destinations import Cluster, PostgresSchema, SqliteFile
+from tests.support.world import World
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
+settings.load_profile("quick")
+
+
+def pytest_generate_tests(metafunc):
+    if "destination" in metafunc.fixturenames:
+        marked = metafunc.definition.get_closest_marker
+        if marked("both") or marked("postgres"):
+            metafunc.parametrize(
+                "destination", ["sqlite", "postgres"] if marked("both") else ["postgres"], indirect=True
+            )
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with contextlib.closing(Cluster()) as started:
+        yield started
+
+
+@pytest.fixture
+def destination(request, tmp_path):
+    """SQLite, unless the test is marked `postgres` or `both`."""
+    if getattr(request, "param", "sqlite") == "sqlite":
+        yield SqliteFile(tmp_path)
+    else:
+        with contextlib.closing(PostgresSchema(request.getfixturevalue("cluster"))) as schema:
+            yield schema
+
+
+@pytest.fixture
+def world(tmp_path, destination):
+    with contextlib.closing(World(tmp_path, destination)) as made:
+        yield made

@@ -1,0 +1,114 @@
+"""A folder with a config, a destination and a stand-in QilbeeDB, and the commands that run in it."""
+
+import json
+import urllib.error
+import urllib.request
+
+from consumer.sandbox import Qilbee, Server
+from tests.support import eventually, free_port
+from tests.support.processes import Process
+
+STREAM = "cache"
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{json.dumps(k)} = {toml(v)}" for k, v in value.items() if v is not None) + " }"
+    return json.dumps(value, ensure_ascii=False)
+
+
+class World:
+    """Change `config` as you like: each command writes it out first."""
+
+    def __init__(self, folder, destination):
+        self.folder, self.destination = folder, destination
+        self.qilbee = Qilbee()
+        self.source = self.qilbee.partition()
+        self.faults = self.qilbee.faults
+        self.server = Server(self.qilbee).__enter__()
+        self.port = free_port()
+        self.processes = []
+        (folder / "api.key").write_text(self.qilbee.key + "\n")
+        ops = {"listen": f"127.0.0.1:{self.port}"}
+        self.config = {"destination": dict(destination.settings), "ops": ops, "streams": {}}
+        self.stream = self.add_stream(STREAM, "clerk")
+
+    def add_stream(self, name, agent_id, **settings):
+        """Returns its settings. Its records are in `qilbee.partition(agent_id=agent_id)`."""
+        self.config["streams"][name] = {
+            "source": "qilbeedb",
+            "url": self.server.url,
+            "api_key_file": "api.key",
+            "tenant_id": "acme",
+            "subject_id": "search-service",
+            "scope": {"project_id": "shop", "agent_id": agent_id, "visibility": "shared"},
+            "poll_seconds": 0.05,
+            "commit_seconds": 0.05,
+            **settings,
+        }
+        return self.config["streams"][name]
+
+    def save(self):
+        draft = self.folder / "config.draft"
+        draft.write_text("".join(f"{name} = {toml(section)}\n" for name, section in self.config.items()))
+        return draft.replace(self.folder / "config.toml")
+
+    def start(self, *arguments, env=None, before=None):
+        """Starts a command, by default the daemon. It is killed when the test ends."""
+        self.save()
+        self.processes.append(Process(self.folder, arguments or ["run"], env, before))
+        return self.processes[-1]
+
+    def run(self, *arguments, code=0, **options):
+        done = self.start(*arguments, **options).wait()
+        assert done.code == code, f"exit code {done.code}:\n{done.out}\n{done.err}"
+        assert "\nTraceback" not in f"\n{done.err}", done.err
+        return done
+
+    def once(self, code=0, **options):
+        return self.run("run", "--once", code=code, **options)
+
+    def rows(self, query, params=()):
+        return self.destination.rows(query, params) if self.destination.exists() else []
+
+    def mirror(self, stream=STREAM):
+        return dict(self.rows("SELECT record_id, record FROM memories WHERE stream = ?", [stream]))
+
+    def state(self, stream=STREAM):
+        """The state and the reason, from the view."""
+        found = self.rows("SELECT state, reason FROM stream_status WHERE stream = ?", [stream])
+        return found[0] if found else None
+
+    def until_state(self, state, reason=None, stream=STREAM, seconds=20):
+        eventually(lambda: self.state(stream) == (state, reason), seconds)
+
+    def until_in_step(self, stream=STREAM, source=None):
+        """Until the mirror equals the source, and the server's checkpoint is at the tip."""
+        source = source or self.source
+        eventually(lambda: self.checkpoint(stream, source) == source.tip and self.mirror(stream) == source.visible())
+
+    def checkpoint(self, stream=STREAM, source=None):
+        found = (source or self.source).checkpoint(stream)
+        return found and found["cursor"]["sequence"]
+
+    def restore(self, backup, **options):
+        """As a real restore does, it restarts the server."""
+        self.qilbee.restore(backup, **options)
+        self.server.drop_connections()
+
+    def get(self, path, port=None):
+        """Status and text from the daemon's port, or None while it is closed."""
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(f"http://127.0.0.1:{port or self.port}{path}", timeout=10) as answer:
+                return answer.status, answer.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            print(process.err[-4000:], end="")  # shown when the test fails
+        self.server.__exit__(None, None, None)
