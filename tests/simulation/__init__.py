@@ -1,0 +1,1 @@
+"""Runs the shipped engine, sources and store against the stand-ins, from one seed on one thread."""

@@ -1,0 +1,93 @@
+"""What must hold at every write and every commit, and at the end."""
+
+import json
+
+from consumer.store import streams
+from consumer.store.words import words
+
+CAUSES = {
+    "checkpoint_missing": {"restore"},
+    "checkpoint_ahead": {"our restore", "rival"},
+    "witness_missing": {"our restore", "rival"},
+    "checkpoint_rewound": {"rewind"},
+    "drift_found": {"restore", "clock back"},
+    "handler_failed": {"handler"},
+    "reconciling": {"reconcile"},
+    "recovery_required": {"restore", "retention"},
+    "protocol_violation": {"many restores"},
+}
+
+
+class Oracle:
+    def __init__(self, world):
+        self._world, self._disk = world, world.disk
+        self.halts = []
+
+    def row(self):
+        return streams.named(self._disk.connection, self._world.name, 0)
+
+    def progress(self):
+        row = self.row()
+        return row.progress if row else streams.Progress()
+
+    def stored(self):
+        return dict(self._disk.rows("SELECT record_id, record FROM witness_records"))
+
+    def before_write(self):
+        progress = self.progress()
+        return progress, self.stored() if progress.halt else None
+
+    def after_write(self, before):
+        """Notes go in the simulated database, so that a restore of it takes them back too."""
+        (was, rows), now, name = before, self.progress(), self._world.name
+        if now.halt and (not was.halt or was.halt.reason != now.halt.reason):
+            self._check_cause(now)
+        if now.scan:
+            self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
+        if rows is not None:
+            stored = self.stored()
+            assert stored == rows or (now.scan and now.scan.purpose == "reconcile"), "a halted mirror changed"
+            for key, text in rows.items():
+                if stored.get(key) != text:
+                    self._disk.rows("INSERT INTO oracle_displaced VALUES (?, ?, ?)", name, key, text)
+
+    def checkpoint_moved(self, checkpoint):
+        witness = self.progress().witness
+        applied = json.loads(witness)["applied"]["sequence"] if witness else -1
+        assert checkpoint["cursor"]["sequence"] <= applied, "the checkpoint passed what is applied"
+
+    def _check_cause(self, progress):
+        halt, world = progress.halt, self._world
+        self.halts.append(halt.reason)
+        if halt.reason != "history_incompatible":
+            caused = CAUSES[halt.reason] & world.happened
+        elif halt.needs_reconcile:
+            caused = "restore" in world.happened
+        else:
+            caused = "partial restore" in world.happened or not world.holds(json.loads(progress.witness)["horizon"])
+        assert caused, f"a halt with no cause: {halt.message}"
+
+    def check_effects(self):
+        """Holds between any two transactions."""
+        rows, stored = self._disk.rows, self.stored()
+        assert self.progress().records == len(stored), "the count of records is wrong"
+        self._check_index()
+        erased = {key for (key,) in rows("SELECT record_id FROM counted WHERE kind = 'deleted'")}
+        lost = rows(
+            "SELECT record_id, record FROM oracle_displaced EXCEPT SELECT record_id, record FROM witness_displaced"
+        )
+        assert {key for key, _ in lost} <= erased, "a displaced row was lost"
+        assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"
+        assert not rows("SELECT 1 FROM counted WHERE times > 1"), "the handler saw an event twice"
+
+    def check_every_event_was_seen(self, event_ids_since):
+        [(scanned,)] = self._disk.rows("SELECT witness FROM oracle_scanned")
+        counted = {event_id for (event_id,) in self._disk.rows("SELECT event_id FROM counted")}
+        assert set(event_ids_since(scanned)) <= counted, "the handler missed an event"
+
+    def _check_index(self):
+        rows = self._disk.rows
+        texts = dict(rows("SELECT id, text FROM witness_records"))
+        for word in ("the", "tea"):
+            hits = {key for (key,) in rows("SELECT rowid FROM witness_search WHERE words MATCH ?", word)}
+            assert hits == {key for key, text in texts.items() if word in words(text)}, "the search index differs"

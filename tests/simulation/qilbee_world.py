@@ -1,0 +1,218 @@
+"""QilbeeDB's part of the story: writes of every kind, restores, clock steps and a rival."""
+
+import contextlib
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from consumer.sandbox import Qilbee
+from consumer.sandbox.reply import Refusal
+from tests.simulation.effects import Receiver
+from tests.simulation.world import World
+
+HOOK = "http://127.0.0.1:2/hook"
+
+
+@cache
+def secret_folder():
+    folder = tempfile.TemporaryDirectory()
+    Path(folder.name, "secret").write_text("whsec_" + "c2ltdWxhdGVk" * 3)
+    return folder
+
+
+class QilbeeWorld(World):
+    DRIFTS = frozenset({"restore", "clock back"})
+
+    def __init__(self, seed, trace=None):
+        super().__init__(seed, trace)
+        choice = self.random.choice
+        self.qilbee = Qilbee(self.server_time, seed)
+        self.source, self.receiver = self.qilbee.partition(), Receiver() if self.random.random() < 0.3 else None
+        self.qilbee.limits.dependency_lookups = choice([64, 4096])
+        self._backups, self._ids, self._restores = [self.qilbee.backup()], [], 0
+        self._hiding = self._hidden = None
+        self._latest_server_time = self.server_time()
+        if self.random.random() < 0.3:
+            with self.source.unjournaled():
+                self.write()
+        if self.random.random() < 0.8:
+            self.source.activate(choice([0, 0, 2**63 - 20]))
+            self.write()
+        stream = {
+            "source": "qilbeedb",
+            "url": "http://127.0.0.1:1/qilbee",
+            "tenant_id": "acme",
+            "subject_id": "search-service",
+            "consumer_id": self.name,
+            "scope": self.source.scope,
+            "page_size": choice([2, 7, 256]),
+            "read_concurrency": choice([1, 1, 3]),
+        }
+        hook = {
+            "url": HOOK,
+            "secret_file": Path(secret_folder().name, "secret"),
+            "outbox_records_max": choice([20, 999]),
+        }
+        self.configure(self.qilbee.key, stream, webhooks={"cache": hook} if self.receiver else {})
+
+    def serve(self, url, request):
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        if url == HOOK:
+            self.note("webhook")
+            return self.receiver.handle(headers, request.body)
+        hiding = self._hiding == request.route and self.random.random() < 0.6
+        if hiding:
+            backup, named = self.qilbee.backup(), json.loads(request.body).get("record_ids") or self._ids
+            self._rewrite(named)
+        before = self.source.checkpoint(self.name) if request.route in ("commit", "recover") else None
+        reply = self.qilbee.handle(request.method, request.target, headers, request.body or b"")
+        self.note(f"{request.route} {reply.status} {len(reply.body)}")
+        if request.route in ("commit", "recover") and (after := self.source.checkpoint(self.name)) != before:
+            self.oracle.checkpoint_moved(after)
+        if hiding:
+            self.note("a hidden restore")
+            self._hiding = None
+            self._go_back(backup)
+            if self.random.random() < 0.6:
+                self._rewrite(named)
+        return reply
+
+    def events(self):
+        return [
+            *super().events(),
+            (self.write, 14),
+            (self.rework, 8),
+            (self.back_up, 3),
+            (self.restore, 2),
+            (self.restore_partly, 1),
+            (self.hide_restore, 3),
+            (self.step_server_clock, 1),
+            (self.rival_commits, 1),
+            (self.rewind, 1),
+        ]
+
+    def write(self):
+        count = self.random.choice([1, 1, 3, 10, 40, 130][: 5 + (self.random.random() < 0.2)])
+        self._ids += self.source.write(count, "all", 3)
+
+    def rework(self):
+        self._rewrite(self._ids[-6:])
+
+    def _rewrite(self, ids):
+        """Changes a few of these records, perhaps several times each."""
+        source, random = self.source, self.random
+        for record_id in random.choices(ids, k=random.randint(1, 4)) if ids else ():
+            soon = self.qilbee.now_millis() + random.randint(1, 3000)
+            with contextlib.suppress(Refusal, KeyError):
+                match random.randrange(9):
+                    case 0:
+                        source.delete(record_id)
+                    case 1 | 2:
+                        source.review(record_id, random.choice(["approved", "rejected"]))
+                    case 3:
+                        self._ids.append(source.derive([record_id]))
+                    case 4:
+                        source.update(record_id, "tea for now", valid_until_millis=soon)
+                    case 5:
+                        source.emit("a_later_kind", record_id)
+                    case _:
+                        source.update(record_id, f"the tea {random.random()}")
+
+    def back_up(self):
+        self._backups.append(self.qilbee.backup())
+
+    def restore(self, keep_checkpoints=False):
+        """Later backups belong to the lost history, and go with it."""
+        del self._backups[self.random.randrange(len(self._backups)) + 1 :]
+        self._go_back(self._backups[-1], keep_checkpoints)
+        self.restarts += 1
+
+    def restore_partly(self):
+        self.happened.add("partial restore")
+        self.restore(keep_checkpoints=True)
+
+    def hide_restore(self):
+        """Once a seed: two in a row can show a first read and its second the same lost state."""
+        if not self._hidden:
+            self._hiding = self._hidden = self.random.choice(["batch", "batch", "query"])
+            self.rework() if self._hiding == "batch" else self.reconcile()
+
+    def _go_back(self, backup, keep_checkpoints=False):
+        self._restores += 1
+        self.happened |= {"restore", "many restores"} if self._restores >= 4 else {"restore"}
+        self.qilbee.restore(backup, keep_checkpoints)
+
+    def step_server_clock(self):
+        self._latest_server_time = max(self._latest_server_time, self.server_time())
+        step = self.random.uniform(-4, 4)
+        self.server_skew += step
+        if step < 0:
+            self.happened.add("clock back")
+
+    def rival_commits(self):
+        self.happened.add("rival")
+        if self.source.tip is not None:
+            self._move_checkpoint("checkpoints", self.source.cursor())
+
+    def rewind(self):
+        if checkpoint := self.source.checkpoint(self.name):
+            self.happened |= {"rewind", "rival"}
+            with contextlib.suppress(LookupError):
+                earlier = self.source.cursor(checkpoint["cursor"]["sequence"] - 1)
+                self._move_checkpoint("checkpoints/recover", earlier, evidence_ref="on purpose")
+
+    def _move_checkpoint(self, route, cursor, **more):
+        current = self.source.checkpoint(self.name) or {"revision": 0, "checkpoint_digest": None}
+        command = {
+            "contract_version": 2,
+            "idempotency_key": str(self.random.random()),
+            "consumer_id": self.name,
+            "expected_revision": current["revision"],
+            "expected_checkpoint_digest": current["checkpoint_digest"],
+            "cursor": cursor,
+        }
+        body = json.dumps({"scope": self.source.scope, "command": command | more}).encode()
+        headers = {"authorization": f"Bearer {self.qilbee.key}", "content-type": "application/json"}
+        self.qilbee.handle("POST", f"/api/v2/memory/{route}", headers, body)
+
+    def calm(self):
+        self._latest_server_time = max(self._latest_server_time, self.server_time())
+        super().calm()
+        self._hiding = None
+        self.source.activate()
+
+    def seconds_to_last_expiry(self):
+        """By both clocks. No write expires more than five seconds on."""
+        return self._latest_server_time + 5.1 - (self.server_time() - self.server_skew)
+
+    def holds(self, cursor):
+        try:
+            return self.source.cursor(cursor["sequence"]) == cursor
+        except LookupError:
+            return False
+
+    def event_ids_since(self, witness):
+        first = json.loads(witness)["applied"]["sequence"] + 1
+        return [self.source.cursor(sequence)["prefix_digest"] for sequence in range(first, self.source.tip + 1)]
+
+    def in_step(self):
+        return not self.describe()
+
+    def describe(self):
+        """What is not in step."""
+        progress, checkpoint = self.oracle.progress(), self.source.checkpoint(self.name)
+        if not (progress.loaded and checkpoint and self.source.tip is not None):
+            return f"not started: {self.oracle.row()}"
+        tip = self.source.cursor()
+        if not checkpoint["cursor"] == json.loads(progress.witness)["applied"] == tip:
+            return f"not at {tip}: {checkpoint}, {self.oracle.row()}"
+        if progress.verify_due or self.disk.rows("SELECT 1 FROM witness_unsettled"):
+            return "a verify or a second read is still owed"
+        ours, theirs = self.oracle.stored(), self.source.visible()
+        if ours != theirs:
+            return f"the mirror differs: {sorted(set(ours.items()) ^ set(theirs.items()))[:2]}"
+        cached = self.receiver and {key: record for key, (_, record) in self.receiver.cache.items()}
+        if self.receiver and cached != {key: json.loads(text) for key, text in theirs.items()}:
+            return f"the receiver differs: {sorted(cached.keys() ^ theirs.keys())[:3]}"
+        return ""

@@ -1,0 +1,258 @@
+"""One seed's world: workers and operators' commands come and go while faults strike, then all must settle."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+from random import Random
+
+from consumer import assembly
+from consumer.config import Config
+from consumer.engine.reconcile import reconcile
+from consumer.engine.resume import resume
+from consumer.engine.seat import Site
+from consumer.engine.verify import verify
+from consumer.errors import Problem
+from consumer.fleet import Fleet
+from consumer.network import Network
+from consumer.runtime import forever, race
+from tests.simulation import effects
+from tests.simulation.disk import Database, Disk, blank
+from tests.simulation.machine import START, Loop, Machine
+from tests.simulation.oracle import Oracle
+from tests.simulation.wires import Line
+
+SETTLE_SECONDS = 150
+
+
+class World:
+    """A subclass brings the source: its settings, its own events, and what being in step means."""
+
+    name = "stream"
+
+    def __init__(self, seed, trace=None):
+        self.random, self.loop, self.disk = Random(seed), Loop(), Disk()
+        self.oracle, self.happened = Oracle(self), set()
+        self.faulty, self.restarts, self.our_skew, self.server_skew = True, 0, 0.0, 0.0
+        choice = self.random.choice
+        self.latency = choice([0.0005, 0.003, 0.02])
+        self.flakiness = choice([1e-9, 0.01, 0.05])
+        self.slowness = choice([0, 0, 0.003])
+        self.closes_connections = self.random.random() < 0.1
+        self.workers, self.commands, self._images = [], [], [blank()]
+        self._failure, self._evidence = None, 0
+        self._digest, self._trace = hashlib.sha256(), trace
+        effects.failures_left = 0
+
+    def server_time(self):
+        return START + self.loop.time() + self.server_skew
+
+    def configure(self, key, stream, **sections):
+        os.environ["SIMULATED_KEY"] = key
+        shared = {"api_key_env": "SIMULATED_KEY", "handler": "tests.simulation.effects:apply"}
+        self.config = Config(destination={"url": "unused"}, streams={self.name: stream | shared}, **sections)
+
+    def note(self, what):
+        line = f"{self.loop.time():10.4f} {what}"
+        self._digest.update(line.encode())
+        if self._trace:
+            self._trace(line)
+
+    def fail(self, error):
+        self._failure = self._failure or error
+
+    def run(self):
+        """Returns a digest of everything that happened, or raises."""
+        logging.disable(logging.NOTSET if self._trace else logging.CRITICAL)
+        self.loop.set_exception_handler(lambda _, context: self.fail(AssertionError(context)))
+        try:
+            self.loop.run_until_complete(self._story())
+        finally:
+            for machine in self.workers + self.commands:
+                machine.kill()
+            self.loop.run_until_complete(self._unwind())
+            self.loop.close()
+            self.disk.raw.close()
+            logging.disable(logging.NOTSET)
+        self._raise_failure()
+        return self._digest.hexdigest()
+
+    async def _story(self):
+        self.start_worker()
+        # Each seed leaves out some kinds of event, so that no kind always drowns another.
+        events = [(event, weight) for event, weight in self.events() if weight > 5 or self.random.random() < 0.5]
+        for _ in range(self.random.randint(10, 40)):
+            await asyncio.sleep(self.random.expovariate(1 / self.random.choice([0.01, 0.1, 1])))
+            [event] = self.random.choices(*zip(*events, strict=True))
+            self.note(event.__name__)
+            event()
+            if not self._running(self.workers) and self.random.random() < 0.7:
+                self.start_worker()
+            self._raise_failure()
+        await self._settle()
+
+    async def _settle(self):
+        self.note("faults stop")
+        self.calm()
+        await self._until(lambda: not self._running(self.commands), "a command never ended")
+        await asyncio.sleep(self.seconds_to_last_expiry())
+        for _ in range(3):  # a repair can bring a second cause to light
+            await self._catch_up()
+            self.oracle.check_effects()
+            if not self.oracle.progress().halt:
+                self.oracle.check_every_event_was_seen(self.event_ids_since)
+                return
+            machine = self.reconcile()
+            await self._until(machine.task.done, "a reconcile never ended")
+            assert isinstance(machine.task.result(), dict), f"reconcile failed: {machine.task.result()}"
+        raise AssertionError(f"still halted after reconciling: {self.oracle.progress().halt}")
+
+    async def _catch_up(self):
+        def settled():
+            return self.oracle.progress().halt or self.in_step()
+
+        if self.random.random() < 0.3:
+            for worker in self.workers:
+                worker.kill()
+            await self._until(self.start_worker(once=True).task.done, "run --once never ended")
+            assert settled(), f"run --once left the mirror wrong: {self.describe()}"
+        if not self._running([worker for worker in self.workers if not worker.leaving]):
+            self.start_worker()
+        await self._until(settled, "silently wrong, or stuck")
+
+    async def _until(self, condition, otherwise):
+        deadline = self.loop.time() + SETTLE_SECONDS
+        while self._raise_failure() or not condition():
+            assert self.loop.time() < deadline, f"{otherwise}: {self.describe()}"
+            await asyncio.sleep(0.5)
+
+    async def _unwind(self):
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            _, left = await asyncio.wait(others, timeout=SETTLE_SECONDS)
+            assert not left, f"tasks outlived their process: {left}"
+
+    def _raise_failure(self):
+        if self._failure:
+            raise self._failure
+
+    def _running(self, machines):
+        return [machine for machine in machines if not machine.task.done() and not machine.dead]
+
+    def calm(self):
+        self.faulty, self.our_skew, self.server_skew = False, 0.0, max(0.0, self.server_skew)
+        effects.failures_left = 0
+        for machine in self.workers + self.commands:
+            machine.steps_to_live, machine.frozen_until = None, 0
+
+    def events(self):
+        return [
+            (self.crash, 3),
+            (self.stop_worker, 1),
+            (self.start_standby, 1),
+            (self.run_once, 1),
+            (self.freeze, 1),
+            (self.step_our_clock, 1),
+            (self.break_handler, 1),
+            (self.back_up_destination, 1),
+            (self.restore_destination, 1),
+            (self.reconcile, 1),
+            (self.answer_halt, 4),
+            (self.resume, 1),
+            (self.verify, 2),
+        ]
+
+    def start_worker(self, once=False):
+        async def work(site, network):
+            fleet = Fleet(site, network, (), once=once)
+            try:
+                await fleet.configure(self.config)
+                await race(fleet.roster.run(), fleet.failure(), fleet.caught_up() if once else forever())
+            finally:
+                await fleet.stop()
+
+        machine = self._spawn(work, self.workers)
+        machine.leaving = once
+        return machine
+
+    def start_standby(self):
+        if len(self._running(self.workers)) < 2:
+            self.start_worker()
+
+    def run_once(self):
+        self.stop_worker()
+        self.start_worker(once=True)
+
+    def stop_worker(self):
+        for worker in self._running(self.workers)[:1]:
+            if not worker.leaving:
+                worker.leaving = True
+                worker.task.cancel()
+
+    def crash(self):
+        if running := self._running(self.workers + self.commands):
+            self.random.choice(running).steps_to_live = self.random.randrange(25)
+
+    def freeze(self):
+        if running := self._running(self.workers):
+            running[0].frozen_until = self.loop.time() + self.random.choice([1, 4, 25])
+
+    def step_our_clock(self):
+        self.our_skew += self.random.choice([-1, 1]) * self.random.choice([0.5, 5, 3600])
+
+    def break_handler(self):
+        self.happened.add("handler")
+        effects.failures_left = self.random.choice([1, 2, 9])
+
+    def back_up_destination(self):
+        self._images.append(self.disk.backup())
+
+    def restore_destination(self):
+        """To a backup, or to nothing."""
+        self.happened.add("our restore")
+        for machine in self.workers + self.commands:
+            machine.kill()
+        self.disk.restore(self.random.choice(self._images))
+
+    def answer_halt(self):
+        if self.oracle.progress().halt:
+            self.reconcile()
+
+    def reconcile(self):
+        self.happened.add("reconcile")
+        self._evidence += 1
+        machine = self._command(lambda stream: reconcile(stream, f"ticket {self._evidence}"))
+        if self.faulty and self.random.random() < 0.4:
+            machine.steps_to_live = self.random.randrange(50)
+        return machine
+
+    def resume(self):
+        self._command(resume)
+
+    def verify(self):
+        async def checked(stream):
+            found = await verify(stream)
+            assert not found.total or self.happened & self.DRIFTS, f"a false alarm: {found.samples}"
+
+        self._command(checked)
+
+    def _command(self, job):
+        return self._spawn(lambda *parts: job(assembly.stream_of(self.config, self.name, *parts)), self.commands)
+
+    def _spawn(self, job, kind):
+        machine, database = Machine(self), Database(self)
+        machine.on_death = database.close
+
+        async def process():
+            try:
+                with contextlib.closing(database):
+                    return await job(Site(machine, database), Network(machine, lambda to: Line(self, to)))
+            except Problem as problem:
+                self.note(f"exit: {problem.message}")
+                return problem
+            except Exception as error:
+                self.fail(error)
+
+        machine.task = self.loop.create_task(process())
+        kind.append(machine)
+        return machine
