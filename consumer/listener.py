@@ -206,7 +206,8 @@ def listening(address: str, what: str) -> socket.socket:
     try:
         server = socket.create_server((host, port), family=family, backlog=CONNECTIONS_MAX, dualstack_ipv6=host == "::")
     except (OSError, TypeError, ValueError) as error:
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else "No such address"
+        number = getattr(error, "errno", None) or 0  # negative from the resolver
+        cause = os.strerror(number) if number > 0 else "No such address"
         raise Misconfigured(
             f"Cannot listen on {address} ({what}): {cause}. Stop whatever has that port, or choose another address."
         ) from None

@@ -1,15 +1,86 @@
+"""The port that `ops.listen` names."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 from consumer.config import Config
+from consumer.engine.live import Live
+from consumer.listener import Incoming, Listener, Outgoing
 from consumer.network import Network
-from consumer.runtime import forever
+from consumer.ops import metrics, page, systemd
+from consumer.ops.samples import Samples
+from consumer.ops.worker import Worker
+from consumer.runtime import race
+from consumer.status import status, trouble_first
+
+REST_PER_WORK = 5
 
 
 class Ops:
-    def __init__(self, config: Config, worker: Any, network: Network) -> None:
+    def __init__(self, config: Config, worker: Worker, network: Network) -> None:
         """Takes the port."""
+        self._worker, self._runtime = worker, network.runtime
+        self._samples = Samples(worker, network.runtime.lane("destination sizes", 1))
+        self._metrics = metrics.Metrics(worker, self._samples, network.runtime)
+        network.observe = self._metrics.observe
+        self._routes: dict[str, Callable[[], Outgoing]] = {
+            "/": Rationed(self._page),
+            "/metrics": Rationed(lambda: Outgoing(200, self._metrics.text(), metrics.CONTENT_TYPE)),
+            "/status": Rationed(self._status),
+            "/livez": lambda: probe(worker.responsive(), "A worker is stuck."),
+            "/readyz": lambda: probe(worker.ready(), "Not started, or the destination is unreachable."),
+        }
+        self._listener = Listener(config.ops.listen, self._answer, what="ops.listen")
 
     async def run(self) -> None:
-        await forever()
+        self._listener.start()
+        await race(self._samples.run(), systemd.keep_informed(self._worker))
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._listener.close()
+
+    def _answer(self, request: Incoming) -> Outgoing:
+        if request.path not in self._routes:
+            return Outgoing(404, f"No such path. There are: {' '.join(self._routes)}\n".encode())
+        if request.method not in ("GET", "HEAD"):
+            return Outgoing(405, b"This port is read-only.\n", headers=[("Allow", "GET, HEAD")])
+        answer = self._routes[request.path]()
+        return answer._replace(headers=[*answer.headers, ("Cache-Control", "no-store")])
+
+    def _status(self) -> Outgoing:
+        body = json.dumps({"streams": statuses(self._worker.lives())}, indent=2) + "\n"
+        return Outgoing(200, body.encode(), "application/json")
+
+    def _page(self) -> Outgoing:
+        worker, now = self._worker, self._runtime.now()
+        view = page.View(statuses(worker.lives()), self._samples.backlogs, now, worker.ready(), worker.responsive())
+        return Outgoing(200, page.render(view).encode(), "text/html; charset=utf-8", page.HEADERS)
+
+
+class Rationed:
+    """Reuses an answer for a few times as long as it took to make, so that no crowd of readers slows the worker."""
+
+    def __init__(self, make: Callable[[], Outgoing]) -> None:
+        self._make = make
+        self._turn = threading.Lock()
+        self._answer: Outgoing | None = None
+        self._good_until = 0.0
+
+    def __call__(self) -> Outgoing:
+        with self._turn:
+            if self._answer is None or time.monotonic() >= self._good_until:
+                began = time.thread_time()
+                self._answer = self._make()
+                self._good_until = time.monotonic() + (time.thread_time() - began) * REST_PER_WORK
+            return self._answer
+
+
+def probe(passed: bool, otherwise: str) -> Outgoing:
+    return Outgoing(200, b"ok\n") if passed else Outgoing(503, f"{otherwise}\n".encode())
+
+
+def statuses(lives: list[Live]) -> list[dict[str, Any]]:
+    return trouble_first(status(live.name, live.source, live.report(), live.progress) for live in lives)

@@ -1,0 +1,33 @@
+"""What this package needs of the daemon."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Protocol
+
+from consumer.engine.live import Live
+from consumer.model import STATES
+from consumer.webhooks.courier import Queue
+
+
+class Worker(Protocol):
+    """Any thread may ask. Only `sizes` can block."""
+
+    reload_failures: int
+
+    def lives(self) -> list[Live]:
+        """Empty until the destination has been reached once."""
+
+    def queues(self) -> list[Queue]: ...
+
+    def sizes(self) -> dict[str, int]:
+        """Bytes by "database" and "wal". It may query the destination, and raise a `Problem`."""
+
+    def ready(self) -> bool: ...
+
+    def responsive(self) -> bool: ...
+
+
+def tally(states: Iterable[str]) -> dict[str, int]:
+    """How many streams are in each state, trouble first."""
+    counts = Counter(states)
+    return {state: counts[state] for state in STATES if state in counts}
