@@ -64,6 +64,9 @@ class Sql(Protocol):
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
         """Those that some process is known to hold. It only saves a standby from trying each."""
 
+    def hold(self, stream_id: int) -> None:
+        """Waits for any other transaction that holds the stream, and makes later ones wait. Heartbeats still pass."""
+
     def evict(self, stream_id: int) -> None:
         """Ends a frozen writer's open transaction on the stream, where the database can."""
 

@@ -115,6 +115,9 @@ class Connection:
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
         return set()
 
+    def hold(self, stream_id: int) -> None:
+        """A write transaction already holds the whole file."""
+
     def evict(self, stream_id: int) -> None:
         """Being in a write transaction, we know that no one else is."""
 
