@@ -1,0 +1,16 @@
+# From the top of the repository: docker build -f deploy/Dockerfile -t witness-consumer:0.1.0 .
+FROM python:3.11-slim AS build
+COPY pyproject.toml README.md /src/
+COPY consumer /src/consumer
+RUN python -m venv /opt/witness-consumer && /opt/witness-consumer/bin/pip install --no-cache-dir '/src[postgres]'
+
+FROM python:3.11-slim
+RUN useradd --uid 10001 --user-group --home-dir /var/lib/witness-consumer witness-consumer \
+    && install -d -m 700 -o 10001 -g 10001 /var/lib/witness-consumer
+COPY --from=build /opt/witness-consumer /opt/witness-consumer
+ENV PATH=/opt/witness-consumer/bin:$PATH CONSUMER_CONFIG=/etc/witness-consumer/config.toml
+USER 10001:10001
+WORKDIR /var/lib/witness-consumer
+EXPOSE 9464
+ENTRYPOINT ["consumer"]
+CMD ["run"]

@@ -1,0 +1,121 @@
+# Made by wrap-rules.sh from deploy/prometheus/rules.yml. Edit that file, not this one.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: witness-consumer
+spec:
+  groups:
+    - name: witness-consumer
+      interval: 10s
+      rules:
+        - record: stream:consumer_stream_info:max
+          expr: max by (job, namespace, server, stream) (consumer_stream_info)
+        - record: stream:consumer_state:max
+          expr: |
+            max by (job, namespace, server, stream, state) (
+              (consumer_state == 1) * on (job, instance, stream) group_left (server) consumer_stream_info
+            )
+        - record: stream:consumer_halted:max
+          expr: |
+            max by (job, namespace, server, stream, reason) (
+              consumer_halted * on (job, instance, stream) group_left (server) consumer_stream_info
+            )
+            or (
+              stream:consumer_halted:max
+              and on (job, namespace, server, stream) last_over_time(stream:consumer_stream_info:max[1h])
+              unless on (job, namespace, stream) stream:consumer_state:max{state!="starting"}
+            )
+        - record: stream:consumer_pending_positions:max
+          expr: |
+            max by (job, namespace, server, stream) (
+              consumer_pending_positions * on (job, instance, stream) group_left (server) consumer_stream_info
+            )
+        - alert: ConsumerHalted
+          expr: stream:consumer_halted:max
+          labels:
+            severity: critical
+          annotations:
+            summary: "{{ $labels.stream }} is halted: {{ $labels.reason }}"
+            runbook: "docs/runbook.md#{{ $labels.reason }}"
+        - alert: ConsumerBlocked
+          expr: |
+            max by (job, namespace, server, stream, reason) (
+              consumer_blocked * on (job, instance, stream) group_left (server) consumer_stream_info
+            )
+          for: 3m
+          keep_firing_for: 2m
+          labels:
+            severity: critical
+          annotations:
+            summary: "{{ $labels.stream }} is blocked: {{ $labels.reason }}"
+            runbook: "docs/runbook.md#{{ $labels.reason }}"
+        - alert: ConsumerWorkerDown
+          expr: |
+            up{job="witness-consumer"} == 0 unless on (job, namespace) up == 1
+            or (
+              up{job="witness-consumer"} == 0
+              and on (job, instance) (
+                last_over_time(consumer_stream_info[1d]) unless on (job, namespace, server, stream) consumer_stream_info
+              )
+            )
+          for: 3m
+          labels:
+            severity: critical
+          annotations:
+            summary: "The worker at {{ $labels.instance }} is down, and no other has its streams"
+            runbook: "docs/runbook.md#worker-down"
+        - alert: ConsumerWorkerAbsent
+          expr: |
+            max by (job, namespace) (last_over_time(up{job="witness-consumer"}[1h])) unless on (job, namespace) up
+            or on (job) absent(up{job="witness-consumer"})
+          for: 3m
+          labels:
+            severity: critical
+          annotations:
+            summary: "Prometheus has no worker to scrape"
+            runbook: "docs/runbook.md#worker-down"
+        - alert: ConsumerWorkerNotStarted
+          expr: consumer_ready == 0 unless on (job, instance) consumer_stream_info
+          for: 5m
+          labels:
+            severity: critical
+          annotations:
+            summary: "The worker at {{ $labels.instance }} has never reached its destination"
+            runbook: "docs/runbook.md#worker-down"
+        - alert: ConsumerNotVerified
+          expr: |
+            stream:consumer_stream_info:max
+            unless on (job, namespace, server, stream) stream:consumer_state:max{state=~"halted|blocked"}
+            unless on (job, namespace, server, stream) (
+              (time() - consumer_last_verified_timestamp_seconds < 120)
+              * on (job, instance, stream) group_left (server) consumer_stream_info
+              unless on (job, namespace, server, stream) stream:consumer_state:max{state="retrying"}
+            )
+          for: 10m
+          labels:
+            severity: critical
+          annotations:
+            summary: "{{ $labels.stream }} has been unverified or retrying for 10 minutes"
+            runbook: "docs/runbook.md#not-verified"
+        - alert: ConsumerBacklogGrowing
+          expr: |
+            stream:consumer_pending_positions:max > 1000
+            and deriv(stream:consumer_pending_positions:max[10m]) > 0
+            and on (job, namespace, server, stream) stream:consumer_state:max{state="following"}
+            and on (job, namespace, stream) consumer_lag_seconds > 60
+          for: 15m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.stream }} is falling behind: {{ $value | humanize }} positions are pending"
+            runbook: "docs/runbook.md#backlog-growing"
+        - alert: ConsumerOutboxStuck
+          expr: |
+            max by (job, namespace, stream, webhook) (consumer_outbox_oldest_age_seconds) > 600
+            unless on (job, namespace, stream) stream:consumer_halted:max
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.stream }} has messages that {{ $labels.webhook }} has not taken for 15 minutes"
+            runbook: "docs/runbook.md#outbox-stuck"
