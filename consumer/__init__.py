@@ -1,0 +1,17 @@
+"""What an application imports: the types that a handler is given, and the reader of a mirror."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from consumer.model import Batch, Change, Db, Record, Removal
+
+__all__ = ["Batch", "Change", "Db", "Record", "Removal"]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name):
+        """Imports on first use, since every command, `--help` too, starts by importing this package."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("consumer.model"), name)

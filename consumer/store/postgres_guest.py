@@ -1,27 +1,33 @@
 """Lends PostgreSQL's open transaction to a handler."""
 
-import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 
-from consumer.model import Db, Rows
-from consumer.store.guest import ENDED, REFUSED, Fetched
+from consumer.model import Db
+from consumer.store.guest import REFUSED, Loan
 
 QUOTED = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
 PLACEHOLDER = re.compile(rf'{QUOTED}|"[^"]*"|\?', re.DOTALL)
 FORBIDDEN = re.compile(
     r"""^[\s;]*(?:
         begin|start|commit|end|abort|prepare\s+transaction|rollback(?!\s+(?:\w+\s+)?to\b)|set|reset|discard
-        |(?:drop|alter|create\s+or\s+replace)\s+(?:view|schema)\b.*\b(?:memories|refreshes|coverage_gaps|stream_status)
-        |(?:drop|alter|create\s+(?:unique\s+)?(?:index|trigger|rule))\b.*\bwitness_\w+
+        |(?:drop|alter)\s+(?:schema|owned)
+        |(?:drop|alter|create\s+or\s+replace)\s+(?:view|table)\s+(?:if\s+exists\s+)?(?:[\w"]+\s*[.,]\s*)*"?
+            (?:memories|refreshes|coverage_gaps|stream_status)
+        |(?:drop|alter|create\s+(?:unique\s+|or\s+replace\s+|constraint\s+)*(?:index|trigger|rule))\b.*\bwitness_\w+
     )\b""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
+OUTAGES = ("08", "25P03", "40", "53", "55P03", "57P", "58")
+"""SQLSTATEs of the connection, deadlocks, a full disk or memory, lock timeouts, shutdowns and I/O."""
+ABORTED = "The handler went on after a failed statement, which PostgreSQL cannot do. Use ON CONFLICT or a savepoint."
 REFUSE_FUNCTION = f"""CREATE FUNCTION {{schema}}.witness_refuse() RETURNS trigger LANGUAGE plpgsql
     AS $body$ BEGIN RAISE $message${REFUSED}$message$; END $body$"""
 
@@ -38,26 +44,43 @@ def numbered(statement: str) -> str:
     return PLACEHOLDER.sub(lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], statement)
 
 
-class Guest:
-    def __init__(self, connection: psycopg.Connection[tuple[Any, ...]]) -> None:
-        self._connection: psycopg.Connection[tuple[Any, ...]] | None = connection
+@functools.lru_cache(512)
+def forbidden(statement: str) -> bool:
+    return bool(FORBIDDEN.search(re.sub(QUOTED, " ", statement, flags=re.DOTALL)))
 
-    def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        if self._connection is None:
-            raise RuntimeError(ENDED)
-        if FORBIDDEN.search(re.sub(QUOTED, " ", sql, flags=re.DOTALL)):
+
+class PostgresLoan(Loan):
+    def __init__(self, connection: psycopg.Connection[tuple[Any, ...]]) -> None:
+        super().__init__()
+        self._connection = connection
+
+    def _guard(self) -> None:
+        self._connection.execute("SET LOCAL witness.guest = 'on'")
+
+    def _unguard(self) -> None:
+        """`_check` has done it, or else the transaction is about to be rolled back."""
+
+    def _run(self, sql: str, params: Sequence[Any]) -> list[tuple[Any, ...]]:
+        if forbidden(sql):
             raise RuntimeError(REFUSED)
         # The binary protocol takes one statement at a time, so none can ride in behind another.
-        cursor = self._connection.execute(numbered(sql), params, binary=True)
-        return Fetched(cursor.fetchall() if cursor.description else [])
+        cursor = self._connection.execute(numbered(sql), params, binary=";" in sql.rstrip("; \t\r\n"))
+        return cursor.fetchall() if cursor.description else []
+
+    def _check(self) -> None:
+        if self._connection.info.transaction_status == TransactionStatus.INERROR:
+            raise RuntimeError(ABORTED)
+        # A deferred constraint is tried now, while its failure is still known to be the handler's.
+        self._connection.execute(
+            """SAVEPOINT witness_check; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO witness_check;
+            RELEASE witness_check; SET LOCAL witness.guest = 'off'"""
+        )
+
+    def _is_outage(self, error: Exception) -> bool:
+        if not isinstance(error, psycopg.Error):
+            return False
+        return self._connection.closed or (error.sqlstate or "").startswith(OUTAGES)
 
 
-@contextlib.contextmanager
-def guest(connection: psycopg.Connection[tuple[Any, ...]]) -> Iterator[Db]:
-    lent = Guest(connection)
-    connection.execute("SET LOCAL witness.guest = 'on'")
-    try:
-        yield lent
-    finally:
-        lent._connection = None
-    connection.execute("SET LOCAL witness.guest = 'off'")
+def guest(connection: psycopg.Connection[tuple[Any, ...]]) -> AbstractContextManager[Db]:
+    return PostgresLoan(connection).lent()

@@ -80,6 +80,19 @@ OWNED_TABLES = (
         "id serial, stream_id int, kind text, starts_at text, ends_at text, noted_at_millis int",
         indexes=("by_stream (stream_id, kind)",),
     ),
+    Table(
+        "witness_queues",
+        "id serial, stream_id int, webhook name, lease int, sequence int, messages int, records int",
+        indexes=("UNIQUE by_name (stream_id, webhook)",),
+    ),
+    Table(
+        "witness_outbox",
+        """stream_id int, webhook name, urgent int, sequence int, type text, epoch int, at_millis int,
+        messages_before int, records_before int, size int, attempts int, due_millis int, error text,
+        put_ids text, body text""",
+        key=("stream_id", "webhook", "urgent", "sequence"),
+    ),
+    Table("witness_backfills", "stream_id int, target name, last_id name, records int", key=("stream_id", "target")),
 )
 """Each row of these belongs to the stream that its `stream_id` names."""
 

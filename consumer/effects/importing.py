@@ -1,0 +1,60 @@
+"""Finds a handler, and refuses one that could never work."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from consumer.errors import Misconfigured
+from consumer.model import Batch, Db
+
+Apply = Callable[[Batch, Db], object]
+WANTED = "Write it as a plain `def apply(batch, db)`."
+
+
+def import_handler(name: str, folder: Path) -> Apply:
+    """`name` is "module:function". The folder is searched last, so that no file in it can shadow a library."""
+    module_name, _, function_name = name.partition(":")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    importlib.invalidate_caches()  # on a reload, the file may be new
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
+            raise Misconfigured(
+                f"Cannot import the handler {name}: there is no module {error.name}. Install it, or put it in {folder}."
+            ) from None
+        raise Misconfigured(
+            f"Cannot import the handler {name}: {type(error).__name__}{place_of(error)}: {error}. Correct its module."
+        ) from None
+    if not hasattr(module, function_name):
+        found = getattr(module, "__file__", None) or module_name
+        raise Misconfigured(f"Cannot find the handler {name}: {found} has no {function_name}. Correct the name.")
+    return checked(getattr(module, function_name), name)
+
+
+def checked(function: object, name: str) -> Apply:
+    if not callable(function):
+        raise Misconfigured(f"The handler {name} is not a function. {WANTED}")
+    for called in (function, type(function).__call__):
+        if inspect.iscoroutinefunction(called) or inspect.isasyncgenfunction(called):
+            raise Misconfigured(f"The handler {name} is async, but it runs inside a transaction. {WANTED}")
+        if inspect.isgeneratorfunction(called):
+            raise Misconfigured(f"The handler {name} is a generator, so calling it would do nothing. {WANTED}")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind("batch", "db")
+    except (TypeError, ValueError):
+        raise Misconfigured(f"The handler {name} does not take the two arguments batch and db. {WANTED}") from None
+    return function
+
+
+def place_of(error: BaseException) -> str:
+    """The outermost line of the user's that led to it."""
+    ours = tuple(str(Path(file).parent) + "/" for file in (importlib.__file__, Path(__file__).parent))
+    for frame in traceback.extract_tb(error.__traceback__):
+        if not frame.filename.startswith(("<", *ours)) and Path(frame.filename).name != "contextlib.py":
+            return f" at {Path(frame.filename).name}:{frame.lineno}"
+    return ""
