@@ -44,6 +44,8 @@ class Commands(click.Group):
         if cmd_name == "run":  # until the daemon has its own handlers; as PID 1 there is no default
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        # httpx would load its own command line, with rich and pygments: 35 ms and 5 MB that we never use.
+        sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         command: click.Command = getattr(import_module(f"consumer.cli.{cmd_name}"), cmd_name)
         return command
 

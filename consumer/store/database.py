@@ -21,6 +21,7 @@ class Dialect(NamedTuple):
     contains: str  # true when {column} holds the parameter's text
     for_update: str
     skip_locked: str
+    all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
 
 
 class Match(NamedTuple):

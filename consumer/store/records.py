@@ -107,9 +107,13 @@ class Records:
     def clear(self, table: str) -> int:
         return self.sql.run(f"DELETE FROM {table} WHERE stream_id = ?", [self.stream_id])
 
-    def _select(self, columns: str, table: str, ids: Collection[str], key: str = "record_id") -> list[Any]:
-        query = f"SELECT {columns} FROM {table} WHERE stream_id = ? AND {key} = ANY(?)"
-        return self.sql.rows(query, [self.stream_id, list(ids)]) if ids else []
+    def _select(self, columns: str, table: str, ids: Collection[str], key: str = "record_id") -> Sequence[Any]:
+        rest = f"FROM {table} WHERE stream_id = ? AND {key} = ANY(?)"
+        params, all_rows = [self.stream_id, list(ids)], self.sql.dialect.all_rows
+        if not (ids and all_rows):
+            return self.sql.rows(f"SELECT {columns} {rest}", params) if ids else []
+        [(found,)] = self.sql.rows(f"SELECT {all_rows.format(columns=columns)} {rest}", params)
+        return msgspec.json.decode(found, type=list)
 
 
 def as_row(stream_id: int, record: Record) -> tuple[Any, ...]:

@@ -33,6 +33,8 @@ DIALECT = Dialect(
     contains="instr({column}, ?) > 0",
     for_update="",
     skip_locked="",
+    # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
+    all_rows="json_group_array(json_array({columns}))",
 )
 WRITER_PRAGMAS = (
     "journal_mode = WAL",
@@ -186,17 +188,25 @@ class Sqlite:
         return sizes
 
     def close(self) -> None:
-        while self._readers:
-            self._readers.pop().db.close()
-        with self._turn:
+        with self._turn, contextlib.ExitStack() as last:
+            # A read-only connection closes last. Any other would delete the -wal and -shm files, and a
+            # reader who may not write the folder cannot make them again.
+            with contextlib.suppress(sqlite3.Error):
+                if self._access != "read":
+                    last.callback(self._connect(["schema_version"], "ro").db.close)
+                if self._writer:
+                    self._writer.run("PRAGMA busy_timeout = 0")
+                    self._writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+            while self._readers:
+                self._readers.pop().db.close()
             if self._writer:
                 self._writer.db.close()
             if self._lock_file is not None:
                 os.close(self._lock_file)
             self._writer = self._lock_file = None
 
-    def _connect(self, pragmas: Sequence[str]) -> Connection:
-        uri = f"{self._path.as_uri()}?mode={'ro' if self._access == 'read' else 'rw'}"
+    def _connect(self, pragmas: Sequence[str], mode: str = "rw") -> Connection:
+        uri = f"{self._path.as_uri()}?mode={'ro' if self._access == 'read' else mode}"
         raw = sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
         for pragma in pragmas:
             raw.execute(f"PRAGMA {pragma}")

@@ -96,8 +96,8 @@ class Feed:
         events = {e.change.record_id: e for e in entries if e.change.kind != settle.LEAVES_RECORD_ALONE}
         shown: set[str] = set()
         if ids := [key for key, e in events.items() if e.change.kind in settle.REVISING and key not in latest]:
-            held, notes = await self._follower.look(lambda mirror: (mirror.held(ids), mirror.unsettled(ids)))
-            shown = {key for key in ids if settle.needs_no_read(events[key], held.get(key), notes.get(key))}
+            notes = await self._follower.look(lambda mirror: mirror.unsettled(ids))
+            shown = {key for key, note in notes.items() if note.before >= events[key].cursor.sequence}
         # Two reads of one record are never in flight together, so they are applied in the order made.
         stale = [latest[key] for key in events.keys() & latest if not latest[key].covers(events[key].cursor.sequence)]
         await self._signal.until(lambda: all(call.answer for call in stale))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from consumer.errors import Doubt, Halt, Problem
-from consumer.model import Change, Held, Record, Removal, RemovalReason, Step, Unsettled, same_content
+from consumer.model import Change, Record, Removal, RemovalReason, Step, Unsettled, same_content
 from consumer.ports import Lookup
 from consumer.sources.qilbeedb.reads import Call, Page
 from consumer.sources.qilbeedb.wire import Entry, Position
@@ -17,13 +17,6 @@ from consumer.sources.qilbeedb.wire import Entry, Position
 CREATING = frozenset({"created", "derived"})
 REVISING = frozenset({"updated", "reviewed"})
 LEAVES_RECORD_ALONE = "embedding_attached"
-
-
-def needs_no_read(entry: Entry, held: Held | None, note: Unsettled | None) -> bool:
-    """Whether an earlier read already shows the state at or after this event."""
-    if note:
-        return note.before >= entry.cursor.sequence
-    return held is not None and held.revision >= entry.change.record_revision
 
 
 def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
@@ -81,7 +74,7 @@ class Settling:
         held, note = self._revisions.get(key), self.notes.get(key)
         if known and not note and held is not None and held >= revision:
             return
-        if call is None or call.answer is None:
+        if call is None or call.answer is None or (known and note and note.before >= entry.cursor.sequence):
             self._covered_event(key, entry, note)
             return
         record = call.answer.records[key]
@@ -96,6 +89,7 @@ class Settling:
             self.notes.pop(key, None)
 
     def _covered_event(self, key: str, entry: Entry, note: Unsettled | None) -> None:
+        """An earlier read already shows the state at or after this event."""
         revision = entry.change.record_revision
         if note is None:
             if key in self._revisions:
