@@ -21,6 +21,7 @@ from consumer.fleet import Fleet, selected
 from consumer.logs import log
 from consumer.runtime import Threads, monotonic, race
 from consumer.webhooks.courier import Queue
+from consumer.webhooks.target import targets_of
 
 EXIT_SECONDS = 4
 ONCE_PATIENCE_SECONDS = 60
@@ -62,9 +63,7 @@ class Daemon:
         loop.add_signal_handler(signal.SIGTERM, stopping.set)
         loop.add_signal_handler(signal.SIGINT, stopping.set)
         loop.add_signal_handler(signal.SIGHUP, reloading.set)
-        for name in selected(self._config, self._patterns):  # a mistake shows before anything is created
-            assembly.source_of(self._config.streams[name], self._network)
-            effects_for(self._config, name)
+        self._rehearse()
         code = 1
         try:
             await race(self._work(reloading), self._serve(), self._keep_pulse(), self._signalled(stopping))
@@ -75,6 +74,14 @@ class Daemon:
                 await self._fleet.stop()
                 self._fleet.site.database.close()
         return code
+
+    def _rehearse(self) -> None:
+        """Shows a mistake in the config before anything is created."""
+        names = selected(self._config, self._patterns)
+        for name in names:
+            assembly.source_of(self._config.streams[name], self._network)
+            effects_for(self._config, name)
+        targets_of(self._config, names, self._network)
 
     async def _work(self, reloading: asyncio.Event) -> None:
         fleet = await self._start()
@@ -113,7 +120,7 @@ class Daemon:
         while await reloading.wait():
             reloading.clear()
             try:
-                config = load(self._path)
+                config = await self._runtime.lane("start", 1).submit(lambda: load(self._path))
                 await fleet.configure(config)
             except Problem as problem:
                 self.reload_failures += 1

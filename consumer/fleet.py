@@ -10,7 +10,7 @@ from consumer.config import Config
 from consumer.engine.roster import Roster
 from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
-from consumer.engine.supervise import supervise
+from consumer.engine.supervise import show_stored, supervise
 from consumer.errors import Misconfigured
 from consumer.network import Network
 from consumer.webhooks.courier import Courier
@@ -31,8 +31,9 @@ class Fleet:
         self.courier: Courier | None = None
         self._network, self._patterns, self._once = network, patterns, once
         self._settings: dict[str, object] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # with those of removed streams that are still leaving
         self._helpers: list[asyncio.Task[None]] = []
+        self._helped: object = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def configure(self, config: Config) -> None:
@@ -45,6 +46,9 @@ class Fleet:
             if settings[name] != self._settings.get(name)
         }
         streams = {name: fresh.get(name) or self.streams[name] for name in names}
+        helped = (settings, config.webhooks, config.receiver)
+        if helped == self._helped:
+            return
         courier = Courier(config, names, self.site, self._network) if config.webhooks else None
         helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [courier.run] if courier else []
         if config.receiver and not self._once:
@@ -52,11 +56,15 @@ class Fleet:
 
             helpers.append(Receiver(config, streams, self.site).run)
         await self.roster.register(list(fresh.values()))
-        await stop([*self._helpers, *(self._tasks.pop(n) for n in self.streams if n in fresh or n not in names)])
-        self.streams, self._settings, self.courier = streams, dict(settings), courier
+        await stop(self._helpers)
+        for name in self.streams:
+            if name in fresh or name not in streams:
+                self._tasks[name].cancel()
+        self._tasks = {name: task for name, task in self._tasks.items() if name in streams or not task.done()}
+        self.streams, self._settings, self._helped, self.courier = streams, dict(settings), helped, courier
         self.roster.watch(list(streams.values()))
         for name, stream in fresh.items():
-            self._tasks[name] = self._start(supervise(stream, self.roster, once=self._once))
+            self._tasks[name] = self._start(self._supervise(stream, self._tasks.get(name)))
         self._helpers = [self._start(helper()) for helper in helpers]
         await asyncio.sleep(0)  # each stream now shows a stored halt
 
@@ -78,6 +86,18 @@ class Fleet:
 
     async def stop(self) -> None:
         await stop([*self._tasks.values(), *self._helpers])
+
+    async def _supervise(self, stream: Stream, predecessor: "asyncio.Task[None] | None") -> None:
+        """Only a changed stream itself waits for its old settings to let go, which a slow handler can delay."""
+        if predecessor:
+            if row := self.roster.rows.get(stream.name):
+                show_stored(stream, row)
+            try:
+                await asyncio.wait([predecessor])
+            finally:  # its own successor must wait for both
+                await asyncio.wait([predecessor])
+            await self.roster.next_tick()
+        await supervise(stream, self.roster, once=self._once)
 
     def _start(self, job: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         def ended(task: "asyncio.Task[None]") -> None:

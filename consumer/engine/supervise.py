@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from functools import partial
 
 from consumer.engine.backoff import Backoff, persist
 from consumer.engine.follow import commit_on_leaving, follow
@@ -13,7 +14,9 @@ from consumer.errors import Blocked, Doubt, Fenced, Halt, Misconfigured, Problem
 from consumer.logs import log
 from consumer.reasons import explain
 from consumer.runtime import monotonic, race
+from consumer.store import streams
 from consumer.store.database import Sql
+from consumer.store.streams import Progress, StreamRow
 
 LEAVING_SECONDS = 2
 WAITING_SECONDS = 2
@@ -22,31 +25,29 @@ KEY_POLL_SECONDS = 0.5
 
 async def supervise(stream: Stream, roster: Roster, *, once: bool) -> None:
     """Runs until cancelled. With `once` it returns when caught up, or when only a person can help."""
-    while await become_writer(stream, roster, once=once):
-        try:
-            await race(keep_following(stream, once=once), until_displaced(stream, roster))
-            return
-        except Fenced:
-            pass
-        finally:
-            await leave(stream)
-        await roster.next_tick()
+    try:
+        while await become_writer(stream, roster, once=once):
+            try:
+                await race(keep_following(stream, once=once), until_displaced(stream, roster))
+                return
+            except Fenced:
+                await leave(stream, "standby")
+            await roster.next_tick()
+    finally:
+        await leave(stream, "stopped")  # a claim that was under way may have landed, too
 
 
 async def become_writer(stream: Stream, roster: Roster, *, once: bool) -> bool:
     while True:
         row = roster.rows.get(stream.name)
         if row is None:
+            stream.live.progress = Progress()
             stream.live.enter("stopped", None, "It is gone from the destination. Remove it from the config.")
         elif row.halted:
-            stream.adopt(row)
-            halt = stream.progress.halt
-            stream.live.enter("halted", row.halted, halt.message if halt else None)
+            show_stored(stream, row)
         else:
             with contextlib.suppress(Trouble):
-                abandoned, requested = roster.stillness.abandoned(row), roster.stillness.requested(row)
-                free = abandoned or row.lock not in roster.taken
-                if free and not requested and await stream.claim(row, "daemon", break_lock=abandoned):
+                if await try_claim(stream, row, roster, once=once):
                     stream.live.enter("starting")
                     return True
             stream.adopt(row)
@@ -56,12 +57,29 @@ async def become_writer(stream: Stream, roster: Roster, *, once: bool) -> bool:
         await roster.next_tick()
 
 
+def show_stored(stream: Stream, row: StreamRow) -> None:
+    stream.adopt(row)
+    if halt := stream.progress.halt:
+        stream.live.enter("halted", halt.reason, halt.message)
+
+
+async def try_claim(stream: Stream, row: StreamRow, roster: Roster, *, once: bool) -> bool:
+    """`run --once` promises a mirror that has caught up, so it borrows the stream from a daemon that has it."""
+    abandoned, requested = roster.stillness.abandoned(row), roster.stillness.requested(row)
+    free = (abandoned or row.lock not in roster.taken) and (once or not requested)
+    if free and await stream.claim(row, "once" if once else "daemon", break_lock=abandoned):
+        return True
+    if once and row.role == "daemon":
+        await stream.site.write(partial(streams.want, row=row))
+    return False
+
+
 async def until_displaced(stream: Stream, roster: Roster) -> None:
     def displaced() -> bool:
         row, writer = roster.rows.get(stream.name), stream.writer
-        if row is None or writer is None:
+        if row is None or writer is None or writer in roster.displaced:
             return True
-        return roster.stillness.requested(row) or (row.owner != writer.owner and row.version >= writer.version)
+        return roster.stillness.requested(row) and row.owner == writer.owner
 
     await roster.ticked.until(displaced)
     raise Fenced("Another process has asked for the stream, or taken it.")
@@ -137,7 +155,7 @@ async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
         await asyncio.sleep(KEY_POLL_SECONDS)
 
 
-async def leave(stream: Stream) -> None:
+async def leave(stream: Stream, state: str) -> None:
     try:
         if stream.live.state == "following":
             with contextlib.suppress(Problem, TimeoutError):  # the next writer commits it instead
@@ -145,6 +163,6 @@ async def leave(stream: Stream) -> None:
                     await commit_on_leaving(stream)
     finally:
         if stream.live.state not in ("halted", "blocked", "waiting", "stopped"):
-            stream.live.enter("stopped")
+            stream.live.enter(state)
         with contextlib.suppress(Trouble, Misconfigured):
             await stream.release()

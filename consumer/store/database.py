@@ -19,7 +19,6 @@ class Dialect(NamedTuple):
     json_flag: str
     has_tag: str  # true when r.tags holds the parameter
     contains: str  # true when {column} holds the parameter's text
-    for_update: str
     skip_locked: str
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
 

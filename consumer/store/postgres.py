@@ -6,52 +6,50 @@ from collections.abc import Iterator
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.sql import Identifier
 
-from consumer.errors import Misconfigured, Problem, Trouble
+from consumer.errors import Misconfigured, Trouble
 from consumer.store import Access, schema
 from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.postgres_errors import READ_ONLY, label_of, parsed, problem_of
 from consumer.store.postgres_schema import create_schema
-from consumer.store.postgres_sql import Session, lock_key
+from consumer.store.postgres_sql import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key
 
-CONNECTION_DEFAULTS = {
+CONNECTION_DEFAULTS: dict[str, Any] = {
     "application_name": "witness-consumer",
     "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
     "tcp_user_timeout": "15000",
 }
-REFUSALS = ("password", "authentication failed", "does not exist", "pg_hba.conf", "permission denied")
+# By default the server keeps a vanished client's locks for two hours. A long silence ends no lock's session.
+SESSION_SETTINGS = """SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
+    ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'),
+    ('idle_session_timeout', '0')) wanted (name, value) USING (name)"""
 SCHEMA_LOCK = Lock(0, 0)
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 
 class Postgres:
-    writers = 4
+    writers = 8  # with the readers, the roster and the locks: under 20 connections
 
     def __init__(self, url: str, access: Access, schema_name: str | None) -> None:
-        try:
-            self._parameters: dict[str, Any] = CONNECTION_DEFAULTS | conninfo_to_dict(url)
-        except psycopg.Error:  # its message would quote the URL
-            raise Misconfigured("The PostgreSQL URL is malformed. Percent-encode any punctuation in it.") from None
-        if any("@" in str(self._parameters.get(part, "")) for part in ("host", "port", "dbname")):
-            raise Misconfigured("The PostgreSQL URL has a stray @. Percent-encode the password's punctuation.")
-        self.label = f"PostgreSQL at {self._parameters.get('host', 'its local socket')}"
+        self._parameters = CONNECTION_DEFAULTS | parsed(url) | {"client_encoding": "utf8"}
+        self.label = label_of(self._parameters)
+        self._opened = False
         self._idle: list[Connection] = []
         self._locks: set[Lock] = set()
         self._lock_connection: Connection | None = None
         self._lock_turn = threading.Lock()
         self._locks_in_doubt = False
-        with self._connection() as connection:
-            query = "SELECT current_schema(), current_setting('synchronous_commit')"
-            [(default, durability)] = connection.execute(query).fetchall()
-        self._schema: str = schema_name or default or "public"
-        # Local settings only, so that they hold behind a pooler too.
-        self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; SET LOCAL jit = off"
-        self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
-        self._open_schema(access)
+        self._sizing = threading.Lock()
+        try:
+            self._open(access, schema_name)
+        except BaseException:
+            self.close()
+            raise
+        self._opened = True
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Sql]:
@@ -81,7 +79,7 @@ class Postgres:
                 self._call(self._lock_connection, "pg_advisory_unlock", lock)
 
     def sizes(self) -> dict[str, int]:
-        with self.read() as sql:
+        with self._sizing, self.read() as sql:  # however many scrape at once, they share a connection
             names = [table.name for table in schema.TABLES]
             query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
             return {"database": sql.rows(query, [names])[0][0]}
@@ -93,13 +91,26 @@ class Postgres:
                 self._lock_connection.close()
             self._locks.clear()
 
-    def _open_schema(self, access: Access) -> None:
+    def _open(self, access: Access, schema_name: str | None) -> None:
+        with self._connection() as connection:
+            [(default, durability, read_only)] = connection.execute(
+                """SELECT current_schema(), current_setting('synchronous_commit'),
+                current_setting('transaction_read_only')::boolean"""
+            ).fetchall()
+        if read_only and access != "read":
+            raise Misconfigured(f"{self.label} takes no writes. {READ_ONLY}")
+        self._schema: str = schema_name or default or "public"
+        # Local settings only, so that they hold behind a pooler too.
+        self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; {OWN_SETTINGS}"
+        self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
         with self._writing() if access == "create" else self.read() as sql:
             if access == "create":  # two daemons may start on an empty database at once
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
             if sql.rows(
                 "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'witness_schema'", [self._schema]
             ):
+                # Named in full, so that a missing privilege is reported as one.
+                sql.rows(f"SELECT 1 FROM {Identifier(self._schema, 'witness_schema').as_string()}")
                 schema.require_current(sql)
             elif access == "create":
                 create_schema(sql, self._schema)
@@ -107,7 +118,7 @@ class Postgres:
                 raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
 
     def _writing(self) -> contextlib.AbstractContextManager[Session]:
-        begin = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s'"
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s'; {SILENCE_LIMIT}"
         return self._transaction(f"{begin}; {self._settings}{self._durable}")
 
     @contextlib.contextmanager
@@ -132,6 +143,9 @@ class Postgres:
                 connection = self._connect()
             try:
                 yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.close()  # a new one may reach the new primary
+                raise
             finally:
                 if connection.closed:  # the others have probably gone the same way
                     self._close_idle()
@@ -140,13 +154,16 @@ class Postgres:
                     self._idle.append(connection)
 
     def _connect(self) -> Connection:
-        settings: dict[str, Any] = self._parameters | {"client_encoding": "utf8"}
-        return psycopg.connect(autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **settings)
+        connection: Connection = psycopg.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
+        )
+        connection.execute(SESSION_SETTINGS)
+        return connection
 
     def _close_idle(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        with contextlib.suppress(IndexError):  # one at a time, since other threads take from the list too
+            while True:
+                self._idle.pop().close()
 
     def _lock_session(self) -> Connection:
         """After a restart it takes back each of our locks that no one else has taken meanwhile."""
@@ -171,25 +188,6 @@ class Postgres:
         try:
             yield
         except psycopg.Error as error:
-            if problem := self._problem(error):
+            if problem := problem_of(error, self._parameters, opened=self._opened):
                 raise problem from None
             raise
-
-    def _problem(self, error: psycopg.Error) -> Problem | None:
-        cause = " ".join((error.diag.message_primary or str(error).partition("\n")[0]).split()).rstrip(".")
-        if password := self._parameters.get("password"):
-            cause = cause.replace(password, "***")
-        said = f"{self.label}: {cause}."
-        if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-            problem = Trouble if self._locks else Misconfigured  # once we are running, it may be a failover
-            self._close_idle()
-            return problem(f"{said} It is a read-only replica. Point the destination at the primary.")
-        if isinstance(error, psycopg.errors.InsufficientPrivilege):
-            return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
-        if isinstance(error, psycopg.errors.DuplicateTable | psycopg.errors.UndefinedTable):
-            return Misconfigured(f"{said} Name a schema that the mirror alone uses, and that this user owns.")
-        if error.sqlstate is None and not self._locks and any(word in cause for word in REFUSALS):
-            return Misconfigured(f"{said} Check the user, the password and the database in the destination's URL.")
-        if isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout):
-            return Trouble(said)
-        return None

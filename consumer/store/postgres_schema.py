@@ -15,6 +15,8 @@ TYPES = {
     "text": 'text COLLATE "C"',
     "name": 'text COLLATE "C"',
 }
+# For the planner: any one stream may come to fill a table, so only the other ids narrow a query. -1 means all differ.
+DISTINCT_VALUES = {"stream_id": 1, "record_id": -1, "source_id": -1, "event_id": -1}
 
 
 def create_schema(sql: Sql, name: str) -> None:
@@ -27,6 +29,8 @@ def create_schema(sql: Sql, name: str) -> None:
     for table in schema.TABLES:
         columns = ", ".join(f"{column} {TYPES[kind]}" for column, kind in table.typed_columns().items())
         sql.run(f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({', '.join(table.key)}))")
+        for column in DISTINCT_VALUES.keys() & table.typed_columns():
+            sql.run(f"ALTER TABLE {table.name} ALTER {column} SET (n_distinct = {DISTINCT_VALUES[column]})")
         for statement in (*table.index_statements(), refuse_trigger(table.name)):
             sql.run(statement)
     sql.run(

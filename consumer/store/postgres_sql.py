@@ -6,7 +6,7 @@ extension, has no limit on a body's size, and finds what SQLite finds.
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -18,6 +18,19 @@ from consumer.store.words import words
 
 WORD_CHARACTERS_MAX = 200  # an index entry must fit a third of a page
 WORDS = "string_to_array(btrim(search_text), ' ')"
+# Each of our statements has an index. A plan made for its values would trust the statistics, which know nothing
+# of a young table or a new stream, and would then read the whole stream for each page.
+PLANNING = {"plan_cache_mode": "force_generic_plan"} | dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_mergejoin", "enable_hashjoin", "jit"), "off"
+)
+OWN_SETTINGS = "; ".join(f"SET LOCAL {name} = {value}" for name, value in PLANNING.items())
+USUAL_SETTINGS = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNING if name != "jit")
+SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '15s'"  # frees a frozen process's row locks
+NO_SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = 0"
+HOLD_LEASE = -1  # no writer's lock has this one
+ADVISORY_LOCKS = """SELECT pid, (classid::bigint << 32) | objid::bigint AS key FROM pg_locks
+    WHERE locktype = 'advisory' AND granted
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 DIALECT = Dialect(
     now_millis="(extract(epoch FROM statement_timestamp()) * 1000)::bigint",
     timestamp="to_timestamp({millis} / 1000.0)",
@@ -25,7 +38,6 @@ DIALECT = Dialect(
     json_flag="({column}::json ->> '{field}')::boolean",
     has_tag="r.tags::jsonb @> to_jsonb(?::text)",
     contains="strpos({column}, ?) > 0",
-    for_update="FOR UPDATE",
     skip_locked="FOR UPDATE SKIP LOCKED",
 )
 
@@ -69,6 +81,7 @@ class Session:
         self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
 
     def match(self, phrases: Sequence[str]) -> Match:
+        self._connection.execute(USUAL_SETTINGS)  # a search's best plan does depend on its words
         wanted = [padded(phrase.split()) for phrase in phrases]
         count = "(length(r.search_text) - length(replace(r.search_text, p, ' '))) / (length(p) - 1.0)"
         return Match(
@@ -81,20 +94,27 @@ class Session:
             params=[wanted, "".join(wanted).split()],
         )
 
-    def guest(self) -> contextlib.AbstractContextManager[Db]:
-        return guest(self._connection)
+    @contextlib.contextmanager
+    def guest(self) -> Iterator[Db]:
+        """A handler's statements are planned as usual, and it may pause between them."""
+        self._connection.execute(f"{USUAL_SETTINGS}; {NO_SILENCE_LIMIT}")
+        with guest(self._connection) as lent:
+            yield lent
+        self._connection.execute(f"{OWN_SETTINGS}; {SILENCE_LIMIT}")
+
+    def hold(self, stream_id: int) -> None:
+        self.rows("SELECT pg_advisory_xact_lock(?::bigint)", [self._hold_key(stream_id)])
 
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
-        found = self.rows(
-            """SELECT (classid::bigint << 32) | objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND granted
-            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
-        )
-        keys = {key for (key,) in found}
+        keys = {key for _, key in self.rows(ADVISORY_LOCKS)}
         return {lock for lock in locks if lock_key(self._schema, lock) in keys}
 
     def evict(self, stream_id: int) -> None:
         self.rows(
-            """SELECT pg_terminate_backend(a.pid) FROM witness_streams s
-            JOIN pg_stat_activity a ON a.backend_xid = s.xmax WHERE s.id = ? AND a.usename = current_user""",
-            [stream_id],
+            f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = current_user
+            AND pid IN (SELECT pid FROM ({ADVISORY_LOCKS}) held WHERE key = ?) AND pid <> pg_backend_pid()""",
+            [self._hold_key(stream_id)],
         )
+
+    def _hold_key(self, stream_id: int) -> int:
+        return lock_key(self._schema, Lock(stream_id, HOLD_LEASE))

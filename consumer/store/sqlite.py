@@ -31,7 +31,6 @@ DIALECT = Dialect(
     json_flag="json_extract({column}, '$.{field}')",
     has_tag="EXISTS (SELECT 1 FROM json_each(r.tags) WHERE value = ?)",
     contains="instr({column}, ?) > 0",
-    for_update="",
     skip_locked="",
     # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
     all_rows="json_group_array(json_array({columns}))",

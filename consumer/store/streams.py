@@ -11,6 +11,10 @@ from consumer.ports import Place
 from consumer.store import schema
 from consumer.store.database import Lock, Sql
 
+REPORTED = ("heartbeat_millis", "state", "reason", "verified_millis", "report")
+SET_REPORTED = ", ".join(f"{column} = ?" for column in REPORTED)
+HEARTBEATS_PER_STATEMENT = 250
+
 
 class Halted(Struct, frozen=True):
     reason: str
@@ -70,6 +74,7 @@ class Report(Struct, frozen=True):
     pending: int | None = None
     lag_seconds: float | None = None
     load_fraction: float | None = None
+    effects: tuple[str, ...] = ()  # the webhooks and the handler that this writer feeds
 
 
 class StreamRow(NamedTuple):
@@ -89,6 +94,11 @@ class StreamRow(NamedTuple):
     @property
     def lock(self) -> Lock:
         return Lock(self.id, self.lease)
+
+    @property
+    def role(self) -> str | None:
+        """What kind of process writes it: daemon, once or command."""
+        return self.owner and self.owner.partition(":")[0]
 
     @property
     def report(self) -> Report:
@@ -114,27 +124,46 @@ def every(sql: Sql, now_millis: int, where: str = "", params: Sequence[object] =
 
 def named(sql: Sql, name: str, now_millis: int, *, hold: bool = False) -> StreamRow | None:
     """With `hold`, the stream's writer waits until this write transaction ends."""
-    return every(sql, now_millis, f"WHERE name = ? {sql.dialect.for_update if hold else ''}", [name]).get(name)
+    row = every(sql, now_millis, "WHERE name = ?", [name]).get(name)
+    if row and hold:
+        sql.hold(row.id)
+        return named(sql, name, now_millis)
+    return row
 
 
 def register(sql: Sql, sources: Mapping[str, str]) -> None:
-    for name, source in sorted(sources.items()):
+    known = {name for (name,) in sql.rows("SELECT name FROM witness_streams")}
+    for name in sorted(sources.keys() - known):  # a conflict with a known row would wait for its writer
         sql.run(
             """INSERT INTO witness_streams (name, source, version, lease, wanted, state, epoch, loaded, report,
             progress) VALUES (?, ?, 0, 0, 0, 'stopped', 1, 0, '{}', '{}') ON CONFLICT (name) DO NOTHING""",
-            [name, source],
+            [name, sources[name]],
         )
 
 
-def want(sql: Sql, stream_id: int) -> None:
-    """Asks the stream's writer to let go. A request that is not renewed lapses."""
-    sql.run("UPDATE witness_streams SET wanted = wanted + 1 WHERE id = ?", [stream_id])
-
-
-def heartbeat(sql: Sql, stream_id: int, owner: str, report: Report, now_millis: int) -> None:
-    """Passes over a row that is being written: that write carries a heartbeat of its own."""
+def want(sql: Sql, row: StreamRow) -> None:
+    """Asks the row's writer to let go. A request that is not renewed lapses."""
     sql.run(
-        f"""UPDATE witness_streams SET heartbeat_millis = ?, state = ?, reason = ?, report = ?, verified_millis = ?
+        f"""UPDATE witness_streams SET wanted = wanted + 1
         WHERE id = (SELECT id FROM witness_streams WHERE id = ? AND owner = ? {sql.dialect.skip_locked})""",
-        [now_millis, report.state, report.reason, as_json(report), report.verified_millis, stream_id, owner],
+        [row.id, row.owner],
     )
+
+
+def reported(report: Report, now_millis: int) -> list[object]:
+    return [now_millis, report.state, report.reason, report.verified_millis, as_json(report)]
+
+
+def heartbeats(sql: Sql, reports: Mapping[tuple[int, str], Report], now_millis: int) -> None:
+    """Keyed by stream id and owner. It passes over a row that is being written, so no stream delays another's."""
+    query = f"SELECT id, owner FROM witness_streams WHERE id = ANY(?) {sql.dialect.skip_locked}"
+    owned = [key for key in sql.rows(query, [[stream_id for stream_id, _ in reports]]) if key in reports]
+    values = "(CAST(? AS bigint), CAST(? AS bigint), ?, ?, CAST(? AS bigint), ?)"
+    for start in range(0, len(owned), HEARTBEATS_PER_STATEMENT):
+        some = owned[start : start + HEARTBEATS_PER_STATEMENT]
+        sql.run(
+            f"""WITH beat (id, {", ".join(REPORTED)}) AS (VALUES {", ".join([values] * len(some))})
+            UPDATE witness_streams SET {", ".join(f"{column} = beat.{column}" for column in REPORTED)}
+            FROM beat WHERE witness_streams.id = beat.id""",
+            [value for key in some for value in (key[0], *reported(reports[key], now_millis))],
+        )

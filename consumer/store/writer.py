@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from consumer.errors import Fenced
 from consumer.store import streams
 from consumer.store.database import Database, Lock, Sql
@@ -17,6 +19,7 @@ class Writer:
         self.database, self.owner, self.lock = database, owner, lock
         self.id, self.name, self.progress = row.id, row.name, row.progress
         self.version = row.version + 1
+        self._unfinished = False  # the server may still have a failed write's transaction open
 
     @classmethod
     def claim(
@@ -30,69 +33,89 @@ class Writer:
         claimed = False
         try:
             with database.write() as sql:
-                if break_lock:
-                    sql.evict(row.id)
-                changed = sql.run(
-                    """UPDATE witness_streams SET version = version + 1, owner = ?, lease = ?, wanted = 0,
-                    heartbeat_millis = ?, state = 'starting', reason = NULL
-                    WHERE id = ? AND name = ? AND version = ? AND coalesce(heartbeat_millis, 0) = ?""",
-                    [owner, lock.lease, now_millis, row.id, row.name, row.version, row.heartbeat_millis or 0],
-                )
-            claimed = bool(changed)
+                changed = take(sql, row, owner, lock, now_millis)
+            claimed = changed
         finally:
             if not claimed:
                 database.unlock(lock)
         return cls(database, row, owner, lock) if claimed else None
 
     def write(self, work: Callable[[Transaction], T], effects: Sequence[Effect], report: Report, now_millis: int) -> T:
+        """The stream's row is written last, so that heartbeats go on while a slow handler runs."""
+        self._unfinished = True
         with self.database.write() as sql:
             self._fence(sql)
             transaction = Transaction(sql, self.id, self.name, self.progress, effects, now_millis)
             result = work(transaction)
             now = transaction.progress
-            source = now.binding and now.binding["source"]
+            halted, source = now.halt and now.halt.reason, now.binding and now.binding["source"]
             sql.run(
-                """UPDATE witness_streams SET progress = ?, halted = ?, epoch = ?, loaded = ?,
+                """UPDATE witness_streams SET version = version + 1, progress = ?, halted = ?, epoch = ?, loaded = ?,
                 source = coalesce(?, source) WHERE id = ?""",
-                [
-                    streams.as_json(now),
-                    now.halt and now.halt.reason,
-                    now.epoch,
-                    int(now.loaded),
-                    source,
-                    self.id,
-                ],
+                [streams.as_json(now), halted, now.epoch, int(now.loaded), source, self.id],
             )
-            streams.heartbeat(sql, self.id, self.owner, report, now_millis)
-        self.version, self.progress = self.version + 1, now
+            sql.run(
+                f"UPDATE witness_streams SET {streams.SET_REPORTED} WHERE id = ? AND heartbeat_millis <= ?",
+                [*streams.reported(report, now_millis), self.id, now_millis],
+            )
+        self.version, self.progress, self._unfinished = self.version + 1, now, False
         return result
 
     def reread(self, now_millis: int) -> None:
         """After any failure: a commit may have landed unseen, or the lock gone with its connection."""
         with self.database.write() as sql:
-            row = streams.named(sql, self.name, now_millis, hold=True)
-        if row is None or row.owner != self.owner or not self.database.try_lock(self.lock):
+            row = self._own(streams.named(sql, self.name, now_millis))
+            if self._unfinished:
+                sql.evict(self.id)
+                row = self._own(streams.named(sql, self.name, now_millis, hold=True))
+        if not self.database.try_lock(self.lock):
             raise self._fenced()
-        self.version, self.progress = row.version, row.progress
+        self.version, self.progress, self._unfinished = row.version, row.progress, False
 
     def release(self, report: Report, now_millis: int) -> None:
+        if report.state == "standby":  # true of this process, but the stream has no writer now
+            report = replace(report, state="stopped")
         try:
             with self.database.write() as sql:
-                streams.named(sql, self.name, now_millis, hold=True)
-                streams.heartbeat(sql, self.id, self.owner, report, now_millis)
+                if self._unfinished and self._is_current(sql):
+                    sql.evict(self.id)
                 sql.run(
-                    "UPDATE witness_streams SET owner = NULL, version = version + 1 WHERE id = ? AND owner = ?",
-                    [self.id, self.owner],
+                    f"""UPDATE witness_streams SET owner = NULL, version = version + 1, {streams.SET_REPORTED}
+                    WHERE id = ? AND owner = ?""",
+                    [*streams.reported(report, now_millis), self.id, self.owner],
                 )
         finally:
             self.database.unlock(self.lock)
 
     def _fence(self, sql: Sql) -> None:
-        if not sql.run(
-            "UPDATE witness_streams SET version = version + 1 WHERE id = ? AND owner = ? AND version = ?",
-            [self.id, self.owner, self.version],
-        ):
+        sql.hold(self.id)
+        if not self._is_current(sql):
             raise self._fenced()
+
+    def _is_current(self, sql: Sql) -> bool:
+        query = "SELECT 1 FROM witness_streams WHERE id = ? AND owner = ? AND version = ?"
+        return bool(sql.rows(query, [self.id, self.owner, self.version]))
+
+    def _own(self, row: StreamRow | None) -> StreamRow:
+        if row is None or row.owner != self.owner:
+            raise self._fenced()
+        return row
 
     def _fenced(self) -> Fenced:
         return Fenced(f"Another writer has taken {self.name}. Check `consumer status`, then try again.")
+
+
+def take(sql: Sql, row: StreamRow, owner: str, lock: Lock, now_millis: int) -> bool:
+    unchanged = "id = ? AND name = ? AND version = ? AND coalesce(heartbeat_millis, 0) = ?"
+    seen = [row.id, row.name, row.version, row.heartbeat_millis or 0]
+    if not sql.rows(f"SELECT 1 FROM witness_streams WHERE {unchanged}", seen):
+        return False
+    if row.owner:  # it never let go, so it may be frozen, cut off or dead in the middle of a write
+        sql.evict(row.id)
+    sql.hold(row.id)
+    changed = sql.run(
+        f"""UPDATE witness_streams SET version = version + 1, owner = ?, lease = ?, wanted = 0,
+        heartbeat_millis = ?, state = 'starting', reason = NULL WHERE {unchanged}""",
+        [owner, lock.lease, now_millis, *seen],
+    )
+    return bool(changed)

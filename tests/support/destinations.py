@@ -50,16 +50,22 @@ class SqliteFile:
 class Cluster:
     """A PostgreSQL server of our own on loopback. It refuses to run as root, so root runs it as nobody."""
 
-    def __init__(self):
+    def __init__(self, primary=None):
+        """With a `primary`, it is a read-only copy of that server as it is now."""
         self.bin = Path(tool("initdb", "postgresql", ":".join(glob.glob("/usr/lib/postgresql/*/bin")))).resolve().parent
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="witness-pg-")), free_port()
         self._user = "nobody" if os.geteuid() == 0 else None
         if self._user:
             shutil.chown(self.folder, self._user)
-        self._run("initdb", "-U", "admin", "-E", "UTF8", "--no-locale", "--no-sync", "--auth-local=trust",
-                  "--auth-host=scram-sha-256")  # fmt: skip
-        self.start()
-        self.admin(f"CREATE ROLE worker LOGIN PASSWORD '{PASSWORD}'")
+        if primary:
+            self._run("pg_basebackup", "-h", primary.folder, "-p", str(primary.port), "-U", "admin", "-Nc", "fast")
+            (self.folder / "data" / "standby.signal").touch()
+            self.start()
+        else:
+            self._run("initdb", "-U", "admin", "-E", "UTF8", "--no-locale", "--no-sync", "--auth-local=trust",
+                      "--auth-host=scram-sha-256")  # fmt: skip
+            self.start()
+            self.admin(f"CREATE ROLE worker LOGIN PASSWORD '{PASSWORD}'")
         self.url = f"postgresql://worker:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
     def start(self):
@@ -68,6 +74,17 @@ class Cluster:
 
     def stop(self, mode="fast"):
         self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    @contextlib.contextmanager
+    def down(self, mode="fast"):
+        self.stop(mode)
+        try:
+            yield
+        finally:
+            self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "-w", "promote")
 
     def close(self):
         self.stop("immediate")
@@ -94,8 +111,10 @@ class PostgresSchema:
         self.lose()
 
     def rows(self, query, params=()):
-        self._db = self._db if self._db and not self._db.closed else psycopg.connect(self.url, autocommit=True)
-        self._db.execute(f"SET search_path = {self.schema}")
+        with contextlib.suppress(psycopg.OperationalError):  # the server may have restarted
+            self._db and self._db.execute("")
+        if not self._db or self._db.closed:
+            self._db = psycopg.connect(self.url, autocommit=True, options=f"-c search_path={self.schema}")
         cursor = self._db.execute(query.replace("%", "%%").replace("?", "%s"), params)
         return cursor.fetchall() if cursor.description else []
 
