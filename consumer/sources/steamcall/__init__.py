@@ -1,0 +1,1 @@
+"""SteamCall Project events: a feed with finite history and no server checkpoint."""

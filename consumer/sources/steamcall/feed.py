@@ -1,0 +1,112 @@
+"""One attempt at following, by the stream or by replay."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+from consumer.config import SteamCallStream
+from consumer.errors import Problem, Trouble
+from consumer.logs import log
+from consumer.ports import Confirmed, Follower
+from consumer.runtime import forever, monotonic, race
+from consumer.sources.steamcall import wire
+from consumer.sources.steamcall.backlog import Backlog
+from consumer.sources.steamcall.client import Client
+from consumer.sources.steamcall.frames import CheckpointFrame, meaning
+from consumer.sources.steamcall.sse import COMMENT, Parser
+
+STEADY_SECONDS = 1
+POLLS_PER_COVERAGE_CHECK = 30
+
+
+class Feed:
+    def __init__(
+        self, settings: SteamCallStream, client: Client, follower: Follower, cursor: str, *, once: bool
+    ) -> None:
+        self._settings, self._client, self._once = settings, client, once
+        self._backlog = Backlog(settings.project_id, cursor, follower)
+
+    async def run(self) -> None:
+        await self._backlog.look_for_deliveries()
+        try:
+            if self._once:
+                await self._catch_up()
+                self._backlog.end()
+                await forever()
+            await race(self._listen() if self._settings.follow == "sse" else self._poll(), self._watch_inbox())
+        except Problem:
+            # Each event that came before the failure is whole by itself, and after a restore ours is the only copy.
+            await self._backlog.drained()
+            raise
+
+    async def confirmed(self) -> Confirmed | None:
+        return await self._backlog.take()
+
+    async def _catch_up(self) -> None:
+        async for page in self._client.replay_to_present(self._backlog.cursor):
+            await self._backlog.add_page(page)
+
+    async def _poll(self) -> None:
+        while True:
+            page = await self._client.replay(self._backlog.cursor)
+            await self._backlog.add_page(page)
+            if not page.has_more:
+                await asyncio.sleep(self._settings.poll_seconds)
+
+    async def _listen(self) -> None:
+        while True:
+            cursor, opened_at = self._backlog.cursor, monotonic()
+            async with self._client.stream(cursor) as chunks:
+                self._backlog.verified(quiet=False)
+                closing = await race(self._read(chunks), self._watch_coverage(), self._await_steadiness())
+            await self._backlog.drained()  # so that the next stream opens at the last applied cursor
+            if closing is None:
+                raise Trouble("SteamCall's stream ended with no closing frame.")
+            fruitless_seconds = opened_at + STEADY_SECONDS - monotonic() if cursor == self._backlog.cursor else 0
+            await asyncio.sleep(max(closing.retry_after_ms / 1000, fruitless_seconds))
+
+    async def _read(self, chunks: AsyncIterator[bytes]) -> wire.Closing | None:
+        parser, backlog, opening = Parser(), self._backlog, True
+        async for chunk in chunks:
+            items, last = [], None
+            try:
+                for last in parser.feed(chunk):
+                    if last is COMMENT:
+                        continue
+                    found = meaning(last, self._settings.project_id)
+                    if isinstance(found, wire.Item):
+                        items.append(found)
+                    elif not isinstance(found, CheckpointFrame):
+                        return found
+                    elif opening and found.cursor != backlog.cursor:
+                        # It may have joined at the present, as when a proxy drops Last-Event-ID.
+                        await self._catch_up()
+                    opening = False
+            finally:
+                backlog.add(items)
+            if last:
+                backlog.verified(quiet=last is COMMENT)
+            await backlog.room()
+        return None
+
+    async def _await_steadiness(self) -> None:
+        """Merely opening is no progress, or a stream that fails at its first event would never be given up."""
+        await asyncio.sleep(STEADY_SECONDS)
+        self._backlog.verified(quiet=True)
+        await forever()
+
+    async def _watch_coverage(self) -> None:
+        """The stream has no frame for coverage notices, so a replay page is asked for beside it."""
+        while True:
+            try:
+                await self._backlog.add_notices(await self._client.try_cursor(self._backlog.cursor))
+            except Problem as problem:  # whether events can go on is for the stream to say
+                log(logging.WARNING, "coverage_unchecked", f"Could not ask for coverage notices. {problem.message}")
+            await asyncio.sleep(self._settings.poll_seconds * POLLS_PER_COVERAGE_CHECK)
+
+    async def _watch_inbox(self) -> None:
+        """Another process may be the one that receives."""
+        while self._settings.webhook_keys_file:
+            await asyncio.sleep(self._settings.poll_seconds)
+            await self._backlog.look_for_deliveries()
+        await forever()
