@@ -125,6 +125,7 @@ class Step(Struct):
     erased: Sequence[str] = ()  # deleted at the source, so no displaced copy may stay
     seen: Sequence[str] = ()  # event ids to remember, where the source may repeat them
     gaps: Sequence[Gap] = ()
+    delivered: Sequence[str] = ()  # ids of the pushed events that this step uses up
 
 
 class Verdict(Struct, frozen=True):

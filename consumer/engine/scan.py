@@ -13,6 +13,7 @@ from consumer.engine.stream import Stream
 from consumer.model import ScanPage
 from consumer.runtime import Pace, Signal, monotonic, race
 from consumer.store.records import Records
+from consumer.store.scratch import IdSet
 
 PAGES_AHEAD = 6
 PART_RECORDS = (250, 4000)
@@ -66,12 +67,18 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
 
 async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]:
     """A listing that is never complete may leave out our unfinished records, so those are read singly."""
-    source, before_last = stream.source, resume
+    source, before_last, listed = stream.source, resume, IdSet()
     async for page in source.scan(resume):
+        if not page.complete:
+            listed.add([record.record_id for record in page.records])
         after, done = "", bool(page.resume or page.complete)
         while not done:
             texts, done = await stream.records(partial(Records.between, after=after, through=None))
-            ids = [key for key, text in texts.items() if not source.comparable(source.parse(text))]
+            ids = [
+                key
+                for key, text in texts.items()
+                if not (listed.has_any([key]) or source.comparable(source.parse(text)))
+            ]
             after = max(texts, default="")
             if ids:
                 found = (await source.read(ids)).records.values()

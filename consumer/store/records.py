@@ -5,8 +5,9 @@ from typing import Any
 
 import msgspec
 
-from consumer.model import Held, Record, Unsettled
+from consumer.model import Gap, Held, Record, Unsettled
 from consumer.ports import Due
+from consumer.store import coverage, inbox
 from consumer.store.database import Sql, u64
 from consumer.store.streams import as_json
 
@@ -58,6 +59,12 @@ class Records:
 
     def seen(self, event_ids: Collection[str]) -> set[str]:
         return {row[0] for row in self._select("event_id", "witness_seen", event_ids, "event_id")}
+
+    def gaps(self) -> list[Gap]:
+        return coverage.gaps(self.sql, self.stream_id)
+
+    def deliveries(self, limit: int) -> dict[str, str]:
+        return inbox.waiting(self.sql, self.stream_id, limit)
 
     def between(self, after: str, through: str | None) -> tuple[dict[str, str], bool]:
         """The first texts of an id range, a bounded amount, and whether they are all that it has."""

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from consumer.model import Batch, BatchReason, Change, Record, Removal, Step
-from consumer.store import coverage, derived, history
+from consumer.store import coverage, derived, history, inbox
 from consumer.store.database import Sql
 from consumer.store.records import Records
 from consumer.store.streams import Counts, Halted, Progress
@@ -59,6 +59,7 @@ class Transaction:
         self.records.delete("witness_displaced", step.erased)
         if step.seen:
             coverage.add_seen(self.sql, self._id, step.seen, self.now_millis)
+        inbox.settle(self.sql, self._id, step.delivered)
         if step.gaps:
             self.update(gaps=self.progress.gaps + coverage.add_gaps(self.sql, self._id, step.gaps, self.now_millis))
         if step.witness and step.witness != self.progress.witness:
