@@ -1,22 +1,14 @@
 """The mirror converges on what the server's query returns."""
 
-import json
 import random
 import time
 
 import pytest
 
+from tests.engine.support import in_millis, stored_ids
 from tests.support import eventually
 
 pytestmark = pytest.mark.both
-
-
-def in_millis(seconds):
-    return int((time.time() + seconds) * 1000)
-
-
-def stored_ids(world):
-    return {row[0] for row in world.rows("SELECT record_id FROM witness_records")}
 
 
 def test_a_load_then_every_kind_of_change(world):
@@ -54,8 +46,7 @@ def test_kills_at_random_moments_lose_nothing_and_the_checkpoint_never_passes_th
         daemon.kill()
         committed = world.checkpoint()
         if committed is not None:
-            [(progress,)] = world.rows("SELECT progress FROM witness_streams")
-            assert committed <= json.loads(json.loads(progress)["witness"])["applied"]["sequence"]
+            assert committed <= world.witness()[0]
     world.once()
     assert world.mirror() == world.source.visible()
     assert world.checkpoint() == world.source.tip

@@ -79,6 +79,20 @@ class World:
         found = self.rows("SELECT state, reason FROM stream_status WHERE stream = ?", [stream])
         return found[0] if found else None
 
+    def status(self, stream=STREAM):
+        """The stream's entry in `status --json`."""
+        return next(it for it in self.start("status", "--json").wait().json()["streams"] if it["name"] == stream)
+
+    def progress(self, stream=STREAM):
+        """What the stream's writer has stored: its witness, its scan, its halt."""
+        found = self.rows("SELECT progress FROM witness_streams WHERE name = ?", [stream])
+        return json.loads(found[0][0]) if found else {}
+
+    def witness(self, stream=STREAM):
+        """The stored positions: applied, then horizon."""
+        cursors = json.loads(self.progress(stream).get("witness") or "{}")
+        return tuple(cursors[name]["sequence"] if cursors else None for name in ("applied", "horizon"))
+
     def until_state(self, state, reason=None, stream=STREAM, seconds=20):
         eventually(lambda: self.state(stream) == (state, reason), seconds)
 
