@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint simulate soak bench
+.PHONY: demo test test-slow lint simulate mutate soak bench
 
 demo: .venv/installed
 	@$(BIN)/consumer demo
@@ -20,6 +20,9 @@ lint: .venv/installed-dev
 
 simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulation $(ARGS)
+
+mutate: .venv/installed-dev
+	$(BIN)/python -m tests.simulation.mutations $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -11,8 +11,6 @@ from collections import Counter
 
 from tests.simulation.seeds import world_of
 
-FAILURES_MAX = 8
-
 
 def attempt(seed):
     world = world_of(seed)
@@ -29,6 +27,7 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--replay", type=int)
     parser.add_argument("--processes", type=int)
+    parser.add_argument("--failures", type=int, default=8, help="stop after this many")
     options = parser.parse_args()
     if options.replay is not None:
         logging.basicConfig(level=logging.INFO, stream=sys.stdout, format="           log: %(message)s")
@@ -41,7 +40,7 @@ def main():
             passed, failed = passed + (not failure), failed + bool(failure)
             if failure:
                 print(f"seed {seed}: {failure}", end="\n", flush=True)
-            if failed == FAILURES_MAX:
+            if failed == options.failures:
                 break
     print(f"Halts, each with its cause: {dict(halts.most_common())}. Took {time.monotonic() - started:.0f} s.")
     print(f"{passed} passed, {failed} failed")

@@ -65,7 +65,7 @@ class World:
     def run(self):
         """Returns a digest of everything that happened, or raises."""
         logging.disable(logging.NOTSET if self._trace else logging.CRITICAL)
-        self.loop.set_exception_handler(lambda _, context: self.fail(AssertionError(context)))
+        self.loop.set_exception_handler(self._unhandled)
         try:
             self.loop.run_until_complete(self._story())
         finally:
@@ -131,6 +131,10 @@ class World:
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             _, left = await asyncio.wait(others, timeout=SETTLE_SECONDS)
             assert not left, f"tasks outlived their process: {left}"
+
+    def _unhandled(self, loop, context):
+        if str(context.get("exception")) != "killed":
+            self.fail(AssertionError(context))
 
     def _raise_failure(self):
         if self._failure:

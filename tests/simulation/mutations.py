@@ -1,0 +1,91 @@
+# ruff: noqa: E501
+"""python -m tests.simulation.mutations [WORD ...] breaks each rule in a copy of the code, and names what catches it."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SEEDS = 150
+FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
+
+# The rule, then the file, the text and its replacement that break it.
+MUTATIONS = {
+    "the witness covers what was read": (FEED, "Position(applied, pages[-1].horizon or applied)", "Position(applied, applied)"),
+    "a diagnose follows each page's reads": (FEED, "await self._diagnose(self._reading[0].calls)", "self._horizon.tip"),
+    "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:"),
+    "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass"),
+    "a reopened connection discards": ("sources/qilbeedb/horizon.py", "reopened = response", "reopened = False and response"),
+    "a late diagnose discards": ("sources/qilbeedb/horizon.py", "late = response", "late = False and response"),
+    "a peer that closes connections makes progress": ("sources/qilbeedb/horizon.py", "if was_strict and (", "if ("),
+    "only an explained read is settled": (SETTLE, "explained = record is not None and record.revision == revision", "explained = True"),
+    "a second read waits for the horizon": ("store/records.py", "[self.stream_id, position - SIGN, limit]", "[self.stream_id, SIGN - 1, limit]"),
+    "a second read that differs is a new read": (SETTLE, "if agrees and note == asked_for:", "if True:"),
+    "a lower revision halts": (SETTLE, "return record.revision < last or rewritten", "return rewritten"),
+    "a rewritten revision halts": (SETTLE, "return record.revision < last or rewritten", "return record.revision < last"),
+    "a record alive after a null halts": (SETTLE, "return record.revision <= last and not (own or inherited)", "return False"),
+    "expiry can explain a null": (SETTLE, " and not (own or inherited)", ""),
+    "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as="protocol_violation",', 'halt_as="history_incompatible", patience=1,'),
+    "a read older than its event discards": (SETTLE, "if record and record.revision < revision:", "if False:"),
+    "a settled row never goes back": (SETTLE, "if known and not note and held is not None and held >= revision:", "if False:"),
+    "an earlier read never overwrites a later one": (FEED, "all(call.answer for call in stale)", "True"),
+    "an unknown kind is read and taken": (SETTLE, "known = kind in CREATING or kind in REVISING", "known = True"),
+    "the checkpoint never passes applied": (SOURCE, "applied := Position.of(place.witness).applied", "applied := Position.of(place.witness).horizon"),
+    "the key is a digest of the whole command": ("sources/qilbeedb/client.py", "msgspec.json.encode(command)).hexdigest()", "msgspec.json.encode(cursor)).hexdigest()"),
+    "an expired row leaves the view": ("store/schema.py", "r.expires_at_millis IS NULL OR", "1 = 1 OR"),
+    "an expired row is read, then removed": (FEED, "dict.fromkeys(due.expired) | due.unsettled", "dict(due.unsettled)"),
+    "a derived row needs its sources": ("store/derived.py", "if not all(intact):", "if False:"),
+    "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:"),
+    "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:"),
+    "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency)', '"batch", 8)'),
+    "commits keep their distance": ("engine/stream.py", "monotonic() + self.commit_seconds", "monotonic()"),
+    "idle polls are shared out": ("sources/qilbeedb/guest.py", "if turn > now:", "if False:"),
+    "a scan compares content": ("engine/merge.py", "same_content(text, wanted.json)", "f'\"revision\":{wanted.revision},' in text"),
+    "the feed is replayed from the scan's first tip": (SOURCE, "Position(position.applied, horizon.tip)", "Position(horizon.tip, horizon.tip)"),
+    "a scan's horizon moves with each page": (SOURCE, "Position(position.applied, horizon.tip)", "position"),
+    "a scan resumes": ("engine/load.py", "stored.resume if stored else None", "None"),
+    "a scan's derived rule waits for its end": ("store/transaction.py", "if not self.progress.scan:\n            self.enforce_derived", "if True:\n            self.enforce_derived"),
+    "a scan's derived rule runs": ("engine/load.py", "ids=ids))", "ids=[]))"),
+    "a load's rows show only when it ends": ("store/schema.py", "s.loaded = 1 AND", "1 = 1 AND"),
+    "a verify follows each scan": (SOURCE, "scan_needs_verify = True", "scan_needs_verify = False"),
+    "verify waits for the writer": ("engine/verify.py", "        stream = self._stream\n", "        return True\n        stream = self._stream\n"),
+    "reconcile keeps displaced rows": ("store/history.py", '(("changed", puts), ("removed", removals))', '(("removed", removals),)'),
+    "reconcile stores its command first": ("engine/reconcile.py", "if command:\n", "if False:\n"),
+    "reconcile forgets unsettled reads": ("engine/reconcile.py", 'transaction.records.clear("witness_unsettled")', "pass"),
+    "reconcile sends everything after our own loss": ("engine/load.py", "if scanning.full:", "if False:"),
+}  # fmt: skip
+
+
+def catcher(rule):
+    """What first fails when the rule is broken, or None."""
+    name, old, new = MUTATIONS[rule]
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "copy")
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        path = copy / "consumer" / name
+        path.write_text(path.read_text().replace(old, new, 1))
+        simulation = ["tests.simulation", "--seeds", str(SEEDS), "--processes", "1", "--failures", "1"]
+        tests = ["pytest", "-xq", "--timeout=40", "-k", "not postgres", "tests/engine", "tests/commands"]
+        for arguments, failure in ((simulation, r"^seed \d+: .{0,70}"), (tests, r"(?<=^FAILED )\S+")):
+            done = subprocess.run([sys.executable, "-m", *arguments], cwd=copy, capture_output=True, text=True)
+            if found := re.search(failure, done.stdout, re.MULTILINE):
+                return found[0]
+    return None
+
+
+def main(words):
+    rules = [rule for rule in MUTATIONS if not words or any(word in rule for word in words)]
+    survivors = 0
+    with ThreadPoolExecutor(3) as pool:
+        for rule, caught in zip(rules, pool.map(catcher, rules), strict=True):
+            print(f"{rule}: {caught or 'NOTHING CAUGHT IT'}", flush=True)
+            survivors += not caught
+    return bool(survivors)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
