@@ -9,6 +9,10 @@ MEANINGS = {"added": "only on the server", "changed": "with other content", "rem
 
 
 def counts(found: dict[str, Any]) -> str:
+    return ", ".join(f"{found[kind]:,} {kind}" for kind in KINDS)
+
+
+def differences(found: dict[str, Any]) -> str:
     return ", ".join(f"{found[kind]:,} {kind} ({MEANINGS[kind]})" for kind in KINDS)
 
 

@@ -4,33 +4,34 @@ import asyncio
 import contextlib
 import logging
 import sys
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from consumer import assembly, logs
 from consumer.cli.output import progress_bar
 from consumer.config import Config
 from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
-from consumer.errors import Blocked, Halt, Problem, Trouble, Waiting
+from consumer.errors import Blocked, Halt, Misconfigured, Problem, Trouble, Waiting
+from consumer.network import Network
 from consumer.reasons import explain
 from consumer.runtime import SWITCH_SECONDS, Threads
-from consumer.store import Access
+from consumer.secrets import Key
+from consumer.store import Access, streams
+from consumer.store.database import Sql
+from consumer.store.streams import StreamRow
+
+if TYPE_CHECKING:
+    from consumer.sources.qilbeedb.source import Qilbee
 
 T = TypeVar("T")
 
 
-def run_job(name: str, job: Callable[[Threads], Awaitable[T]]) -> T:
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
     """Every failure leaves with the next step for the stream of that name."""
-
-    async def main() -> T:
-        with contextlib.closing(Threads()) as runtime:
-            return await job(runtime)
-
-    logs.configure(logging.CRITICAL)
-    sys.setswitchinterval(SWITCH_SECONDS)
     try:
-        return asyncio.run(main())
+        yield
     except (Halt, Blocked) as stop:
         raise type(stop)(stop.reason, f"{name}: {stop.reason}. {explain(name, stop.reason, stop.message)}") from None
     except Waiting as waiting:
@@ -39,6 +40,17 @@ def run_job(name: str, job: Callable[[Threads], Awaitable[T]]) -> T:
         raise Problem(f"{trouble.message} Nothing is lost: put that right, and run the same command again.") from None
     except KeyboardInterrupt:
         raise Problem("Interrupted. Nothing is lost: run the same command again to finish.") from None
+
+
+def run_job(name: str, job: Callable[[Threads], Awaitable[T]]) -> T:
+    async def main() -> T:
+        with contextlib.closing(Threads()) as runtime:
+            return await job(runtime)
+
+    logs.configure(logging.CRITICAL)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    with explained(name):
+        return asyncio.run(main())
 
 
 def on_stream(
@@ -60,3 +72,24 @@ def on_stream(
                 return await job(stream)
 
     return run_job(name, prepared)
+
+
+def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
+    """Finds a stream in the destination, whether or not the config still has it."""
+    rows = streams.every(sql, 0)
+    if name in rows:
+        return rows[name]
+    if name in config.streams:
+        raise Problem(f"The destination holds nothing for {name}.")
+    known = ", ".join(dict.fromkeys([*config.streams, *rows])) or "none"
+    raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
+
+
+def journal_source(config: Config, name: str, network: Network, key: Key | None = None) -> "Qilbee":
+    settings = config.stream(name)
+    if settings.source != "qilbeedb":
+        raise Misconfigured(
+            f"This command means nothing for {name}: its source, {settings.source}, has no journal to start or audit. "
+            f"To check its mirror, run `consumer verify {name}`."
+        )
+    return cast("Qilbee", assembly.source_of(settings, network, key))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 
+from consumer.errors import Problem
 from consumer.text import printable
 
 
@@ -16,6 +17,11 @@ def print_json(value: object) -> None:
 
 def say(text: str = "", *, colour: str | None = None) -> None:
     click.secho(printable(text), fg=colour)
+
+
+def confirm(question: str) -> None:
+    if not click.confirm(printable(question), err=True):
+        raise Problem("Nothing was deleted.")
 
 
 def cell(value: object) -> str:

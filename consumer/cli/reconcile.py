@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from consumer.cli.findings import counts, print_samples
+from consumer.cli.findings import counts, differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, say
@@ -80,7 +80,7 @@ def one(config: Config, name: str, evidence: str | None, quiet: bool) -> dict[st
 
 
 def print_plan(name: str, plan: dict[str, Any]) -> None:
-    say(f"Plan for {name}: {counts(plan)}.")
+    say(f"Plan for {name}: {differences(plan)}.")
     print_samples(plan)
     say(f"Nothing has changed. To apply it: consumer reconcile {name} --apply --evidence REF")
 

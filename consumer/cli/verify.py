@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from consumer.cli.findings import counts, print_samples
+from consumer.cli.findings import differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
@@ -30,7 +30,7 @@ def verify(name: str, path: Path, as_json: bool) -> None:
         print_json(result | {"limits": limits})
     else:
         if found.total:
-            say(f"{name} has drifted: {counts(result)}.", colour="red")
+            say(f"{name} has drifted: {differences(result)}.", colour="red")
         else:
             say(f"{name} matches the server: no drift in {found.compared:,} records.", colour="green")
         print_samples(result)

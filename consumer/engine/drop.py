@@ -1,14 +1,25 @@
 """Retires a stream. It goes in small transactions, so that the other streams keep writing."""
 
+from collections.abc import Callable
+
 from consumer.engine.seat import Seat
 from consumer.engine.takeover import takeover
 from consumer.reasons import explain
-from consumer.store.records import Records
+from consumer.store.database import Sql
 from consumer.store.schema import OWNED_TABLES
+from consumer.store.streams import StreamRow
 from consumer.store.transaction import Transaction
 
 
-async def drop(seat: Seat) -> None:
+def holdings(sql: Sql, row: StreamRow) -> dict[str, int]:
+    """What a drop would delete."""
+    tables = {"displaced_rows": "displaced", "history_entries": "history", "undelivered_messages": "outbox"}
+    count = "SELECT count(*) FROM witness_{} WHERE stream_id = ?"
+    others = {what: sql.rows(count.format(table), [row.id])[0][0] for what, table in tables.items()}
+    return {"records": row.progress.records, **others}
+
+
+async def drop(seat: Seat, on_progress: Callable[[float | None], None]) -> None:
     def begin(transaction: Transaction) -> None:
         transaction.update(loaded=False, scan=None)
         transaction.halt("dropping", explain(seat.name, "dropping", "A drop has begun."), needs_reconcile=True)
@@ -20,11 +31,14 @@ async def drop(seat: Seat) -> None:
 
     async with takeover(seat):
         await seat.write(begin)
-        while await seat.write(lambda transaction: remove_some(transaction.records)):
-            pass
+        total = seat.progress.records
+        while await seat.write(remove_some):
+            on_progress(1 - seat.progress.records / max(1, total))
         await seat.write(finish)
 
 
-def remove_some(records: Records) -> list[str]:
-    texts, _ = records.between("", None)
-    return records.remove(texts)
+def remove_some(transaction: Transaction) -> int:
+    texts, _ = transaction.records.between("", None)
+    removed = len(transaction.records.remove(texts))
+    transaction.update(records=transaction.progress.records - removed)
+    return removed

@@ -11,6 +11,7 @@ from consumer.store.streams import as_json
 
 TRAIL_DENSITY = 64
 EXPORT_ROWS = 200
+PRUNE_ROWS = 2000
 
 
 class Entry(NamedTuple):
@@ -25,6 +26,14 @@ class Displaced(NamedTuple):
     at_millis: int
     action: str  # what reconciling did: added, changed or removed
     record: str | None  # the row as it was before
+
+
+class Mark(NamedTuple):
+    """How far the displaced rows go. An id alone would not do: SQLite gives a deleted row's to the next."""
+
+    id: int
+    epoch: int
+    at_millis: int
 
 
 def extend_trail(sql: Sql, stream_id: int, step: int, witness: Witness, at_millis: int) -> None:
@@ -73,10 +82,9 @@ def displaced_counts(sql: Sql, stream_id: int) -> dict[str, int]:
     return {"added": 0, "changed": 0, "removed": 0} | dict(sql.rows(query, [stream_id]))
 
 
-def last_displaced(sql: Sql, stream_id: int) -> int:
-    """A mark to prune up to, so that rows displaced after it are spared."""
-    [(last,)] = sql.rows("SELECT coalesce(max(id), 0) FROM witness_displaced WHERE stream_id = ?", [stream_id])
-    return int(last)
+def mark(sql: Sql, stream_id: int) -> Mark:
+    query = "SELECT max(id), max(epoch), max(at_millis) FROM witness_displaced WHERE stream_id = ?"
+    return Mark(*(latest or 0 for latest in sql.rows(query, [stream_id])[0]))
 
 
 def displaced(sql: Sql, stream_id: int) -> Iterator[Displaced]:
@@ -90,5 +98,10 @@ def displaced(sql: Sql, stream_id: int) -> Iterator[Displaced]:
         after = found[-1][0]
 
 
-def prune(sql: Sql, stream_id: int, through: int) -> int:
-    return sql.run("DELETE FROM witness_displaced WHERE stream_id = ? AND id <= ?", [stream_id, through])
+def prune(sql: Sql, stream_id: int, through: Mark) -> int:
+    """Deletes some of the rows that were there at the mark, and returns how many."""
+    return sql.run(
+        f"""DELETE FROM witness_displaced WHERE id IN (SELECT id FROM witness_displaced
+        WHERE stream_id = ? AND id <= ? AND epoch <= ? AND at_millis <= ? LIMIT {PRUNE_ROWS})""",
+        [stream_id, *through],
+    )

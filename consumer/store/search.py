@@ -1,10 +1,14 @@
 """Reading what the views show: by id, in order, or by ranked literal search."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec.json import decode
 
 from consumer.errors import Misconfigured
+from consumer.model import Record
 from consumer.store import schema
 from consumer.store.database import Match, Sql
 from consumer.store.records import cleaned
@@ -15,24 +19,43 @@ SNIPPET_CHARACTERS = 160
 SHOWN = f"s.id = ? AND r.stream_id = s.id AND {schema.visible('?')}"
 
 
-class Found(NamedTuple):
-    record: str
-    score: float
+class Hit(NamedTuple):
+    record: Record
+    score: float  # higher is better, within one search
     snippet: str
 
 
-def shown(sql: Sql, stream_id: int, now_millis: int, comparison: str, record_id: str, limit: int) -> list[Any]:
-    """Ids and texts in id order, where `comparison` is "=" or ">"."""
-    return sql.rows(
-        f"""SELECT r.record_id, r.record FROM witness_streams s CROSS JOIN witness_records r
+def shown(sql: Sql, stream_id: int, now_millis: int, comparison: str, record_id: str, limit: int) -> list[Record]:
+    """In id order, where `comparison` is "=" or ">"."""
+    found = sql.rows(
+        f"""SELECT r.id FROM witness_streams s CROSS JOIN witness_records r
         WHERE {SHOWN} AND r.stream_id = ? AND r.record_id {comparison} ? ORDER BY r.record_id LIMIT ?""",
         [stream_id, now_millis, stream_id, storable(record_id), limit],
     )
+    return records(sql, stream_id, [key for (key,) in found])
+
+
+def records(sql: Sql, stream_id: int, keys: list[int]) -> list[Record]:
+    """The rows with these keys, in that order."""
+    rows = sql.rows(
+        """SELECT id, record_id, coalesce(revision, 0), record, kind, text, more_text, tags, created_at_millis,
+        modified_at_millis, event_time_millis, valid_until_millis FROM witness_records WHERE id = ANY(?)""",
+        [keys],
+    )
+    cited = defaultdict[str, list[tuple[str, int]]](list)
+    links = "SELECT record_id, source_id, revision FROM witness_links WHERE stream_id = ? AND record_id = ANY(?)"
+    for record_id, source_id, revision in sql.rows(links, [stream_id, [row[1] for row in rows]]):
+        cited[record_id].append((source_id, int(revision)))
+    found = {}
+    for key, name, revision, json, kind, text, more, tags, *times in rows:
+        found[key] = Record(name, int(revision), json, kind, text, more or "", decode(tags), *times)
+        found[key].sources = sorted(cited[name])
+    return [found[key] for key in keys]
 
 
 def search(
     sql: Sql, stream_id: int, now_millis: int, text: str, *, tags: Sequence[str], kind: str | None, limit: int
-) -> list[Found]:
+) -> list[Hit]:
     """Every term must occur. A term is a phrase, so `POL-358` finds those two words side by side."""
     if len(text) > QUERY_CHARACTERS_MAX:
         raise Misconfigured(f"The search text is over {QUERY_CHARACTERS_MAX:,} characters. Shorten it.")
@@ -52,9 +75,11 @@ def search(
         ORDER BY score DESC, r.record_id LIMIT ?""",
         [*match.params, stream_id, now_millis, *(value for _, value in filters), limit],
     )
-    query = "SELECT id, record, text || coalesce(' ' || more_text, '') FROM witness_records WHERE id = ANY(?)"
-    bodies = {key: body for key, *body in sql.rows(query, [[key for key, _ in ranked]])}
-    return [Found(bodies[key][0], float(score), snippet(bodies[key][1], terms[0])) for key, score in ranked]
+    best = records(sql, stream_id, [key for key, _ in ranked])
+    return [
+        Hit(record, float(score), snippet(f"{record.text} {record.more_text}".strip(), terms[0]))
+        for record, (_, score) in zip(best, ranked, strict=True)
+    ]
 
 
 def storable(text: str) -> str:

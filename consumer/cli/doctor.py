@@ -1,0 +1,44 @@
+import sys
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from consumer.cli.jobs import run_job
+from consumer.cli.options import config_option, json_option
+from consumer.cli.output import print_json, print_table, say
+from consumer.doctor import check_up
+from consumer.doctor.chart import Check
+from consumer.errors import Misconfigured
+
+COLOURS = {"failed": "red", "warning": "yellow"}
+ROWS_MAX = 40
+
+
+@click.command()
+@config_option
+@click.option("--offline", is_flag=True, help="Contact no server: neither a source nor PostgreSQL.")
+@json_option
+def doctor(path: Path, offline: bool, as_json: bool) -> None:
+    """Check the config, keys, servers, clocks and destination, and say how to fix each failure.
+
+    It changes nothing. Exits 1 if a check fails, and 2 if the config itself is at fault.
+
+    \b
+    Example: consumer doctor --offline
+    """
+    checks = run_job("", lambda runtime: check_up(path, runtime, offline=offline))
+    failed = {check.check for check in checks if check.result == "failed"}
+    if as_json:
+        print_json({"ok": not failed, "checks": [check._asdict() for check in checks]})
+    else:
+        show(checks)
+    sys.exit(Misconfigured.exit_code if "config" in failed else 1 if failed else 0)
+
+
+def show(checks: list[Check]) -> None:
+    shown = [check for check in checks if len(checks) <= ROWS_MAX or check.result != "ok" or not check.stream]
+    print_table(Check._fields, shown, [COLOURS.get(check.result) for check in shown])
+    results = Counter(check.result for check in checks)
+    say()
+    say(f"Passed: {results['ok']}. Warnings: {results['warning']}. Failed: {results['failed']}.")

@@ -1,0 +1,80 @@
+import contextlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from consumer import assembly, export
+from consumer.cli.findings import counts
+from consumer.cli.jobs import explained, stored_row
+from consumer.cli.options import config_option, json_option, stream_argument, yes_option
+from consumer.cli.output import confirm, print_json, print_table, progress_bar, say
+from consumer.config import load
+from consumer.errors import Misconfigured
+from consumer.files import new_file
+from consumer.store import history as stored
+from consumer.text import timestamp
+
+
+@click.command()
+@stream_argument
+@config_option
+@click.option("--export", "target", metavar="FILE", help="Write the displaced rows as JSON Lines. - is stdout.")
+@click.option("--prune", "pruning", is_flag=True, help="Delete the displaced rows; with --export, those exported.")
+@yes_option
+@json_option
+def history(name: str, path: Path, target: str | None, pruning: bool, yes: bool, as_json: bool) -> None:
+    """List a stream's halts, resumptions and reconciliations, and export or prune the rows that these displaced.
+
+    An export is private to its owner, and never replaces a file. --prune asks first, but only on a terminal.
+
+    \b
+    Example: consumer history search-cache --export lost.jsonl
+    """
+    if target == "-" and (pruning or as_json):
+        raise Misconfigured("--export - takes all of stdout, and may not be kept. Name a file, or give it alone.")
+    config, exported, pruned = load(path), None, None
+    with explained(name), contextlib.closing(assembly.database_of(config, "write" if pruning else "read")) as database:
+        with database.read() as sql:  # one snapshot, so that the mark is that of the export
+            stream_id = stored_row(sql, config, name).id
+            entries, displaced = stored.entries(sql, stream_id), stored.displaced_counts(sql, stream_id)
+            mark, total = stored.mark(sql, stream_id), sum(displaced.values())
+            if target is not None:
+                opened = contextlib.nullcontext(sys.stdout) if target == "-" else new_file(Path(target))
+                with opened as file, progress_bar(f"Exporting {name}") as advance:
+                    exported = export.export(sql, name, stream_id, file, lambda rows: advance(rows / total))
+        if pruning:
+            if total and not yes and sys.stdin.isatty():
+                confirm(f"Delete {total:,} displaced rows of {name}? They may be the only copy of lost writes.")
+            pruned = export.prune(database, stream_id, mark)
+    events = [{"at": timestamp(entry.at_millis), "kind": entry.kind, **entry.detail} for entry in entries]
+    if as_json:
+        print_json({"stream": name, "events": events, "displaced": displaced, "exported": exported, "pruned": pruned})
+        return
+    if target is None and not pruning:
+        show(name, events, displaced)
+    if exported is not None and target != "-":
+        say(f"Exported {exported:,} displaced rows to {target}.")
+    if pruned is not None:
+        say(f"Pruned {pruned:,} displaced rows.")
+
+
+def show(name: str, events: list[dict[str, Any]], displaced: dict[str, int]) -> None:
+    if not events:
+        say(f"{name} has never halted.")
+        return
+    rows = [(event["at"], event["kind"], event["reason"], str(event["epoch"]), detail(event)) for event in events]
+    print_table(("at", "event", "reason", "epoch", "detail"), rows)
+    if any(displaced.values()):
+        say()
+        say(f"Displaced rows kept: {counts(displaced)}.")
+        say(f"To read them: consumer history {name} --export lost.jsonl")
+
+
+def detail(event: dict[str, Any]) -> str | None:
+    if event["kind"] != "reconciled":
+        return event.get("message", "").partition(" Next: ")[0] or None
+    said = f"evidence {event['evidence']}; {counts(event)}"
+    receipt = event["receipt"]
+    return f"{said}; receipt for checkpoint revision {receipt['checkpoint']['revision']}" if receipt else said

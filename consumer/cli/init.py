@@ -1,0 +1,89 @@
+import shlex
+from pathlib import Path
+
+import click
+from pydantic import TypeAdapter, ValidationError
+
+from consumer import assembly, first_config
+from consumer.cli.jobs import run_job
+from consumer.cli.options import config_option, json_option, key_options
+from consumer.cli.output import print_json, say
+from consumer.config import values
+from consumer.errors import Blocked, Misconfigured
+from consumer.files import new_file, require_absent
+from consumer.runtime import Threads
+from consumer.text import UNPRINTABLE
+
+DISCOVERERS = {"qilbeedb": first_config.qilbee_streams, "steamcall": first_config.steamcall_streams}
+
+
+@click.command()
+@click.argument("url")
+@config_option
+@key_options
+@click.option("--source", type=click.Choice(list(DISCOVERERS)), default="qilbeedb", show_default=True)
+@click.option("--project", "project_id", metavar="ID", help="Only this project. SteamCall needs it.")
+@click.option("--agent", "agent_id", metavar="ID", help="Only this agent.")
+@click.option("--mission", "mission_id", metavar="ID", help="Only this mission.")
+@click.option("--visibility", type=click.Choice(["shared", "private"]), help="Only this visibility.")
+@click.option("--name", metavar="STREAM", help="For a single stream: its name, and so its consumer id.")
+@click.option("--destination", metavar="URL", default="mirror.db", show_default=True, help="SQLite or PostgreSQL.")
+@click.option("--ca-file", type=Path, metavar="FILE", help="The certificates of a private CA.")
+@click.option("--proxy", metavar="URL", help="An HTTP proxy to go through.")
+@click.option("--allow-plain-http", is_flag=True, help="Send the key unencrypted, even off loopback.")
+@json_option
+def init(
+    url: str,
+    path: Path,
+    key_file: Path | None,
+    key_env: str | None,
+    source: str,
+    name: str | None,
+    destination: str,
+    ca_file: Path | None,
+    proxy: str | None,
+    allow_plain_http: bool,
+    as_json: bool,
+    **scope: str | None,
+) -> None:
+    """Write a config with a stream for each scope of a key. It never overwrites a file, or copies the key.
+
+    With no key named, it is read from $QILBEE_API_KEY or $STEAMCALL_API_KEY.
+
+    \b
+    Example: consumer init https://qilbee.example:7474 --key-file api.key
+    """
+    require_absent(path)
+    require_usable(name, destination)
+    given = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
+    given |= {"api_key_file": key_file, "api_key_env": key_env}
+    reach = {"url": url} | {setting: value for setting, value in given.items() if value}
+
+    async def job(runtime: Threads) -> dict[str, first_config.Table]:
+        try:
+            return await DISCOVERERS[source](assembly.network_on(runtime), reach, scope)
+        except Blocked as blocked:  # the usual advice needs a config
+            raise Misconfigured(f"{blocked.message} Check the URL, the key and --source.") from None
+
+    streams = run_job("", job)
+    if name is not None:
+        if len(streams) > 1:
+            raise Misconfigured(f"--name fits one stream, and there are {len(streams)}. Add --project and --agent.")
+        streams = dict.fromkeys([name], *streams.values())
+    with new_file(path) as file:
+        file.write(first_config.as_toml(destination, streams, path.absolute().parent))
+    if as_json:
+        print_json({"config": str(path), "streams": list(streams)})
+    else:
+        where = "" if path == Path("config.toml") else f" --config {shlex.quote(str(path))}"
+        say(f"Wrote {path}, for: {', '.join(streams)}.")
+        say(f"Next: run `consumer doctor{where}`, then `consumer run{where}`.")
+
+
+def require_usable(name: str | None, destination: str) -> None:
+    if not destination.strip() or UNPRINTABLE.search(destination):
+        raise Misconfigured("--destination must be the path of a SQLite file, or a postgresql:// URL.")
+    try:
+        TypeAdapter(values.Name | None).validate_python(name)
+    except ValidationError as error:
+        raise Misconfigured(f"--name {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
