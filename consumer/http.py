@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import socket
 import ssl
 import threading
@@ -56,6 +57,13 @@ class HttpLine:
         self._chunks: Iterator[bytes] = iter(())
         secure = endpoint.url.startswith("https:")
         proxy = None
+        try:
+            for url in filter(None, (endpoint.url, endpoint.proxy)):
+                httpx.Request("GET", parsed_url(url))
+        except (httpx.InvalidURL, UnicodeError):
+            raise Misconfigured(
+                f"The url or the proxy for {endpoint.origin} has a malformed host. Correct it."
+            ) from None
         if endpoint.proxy:
             context = tls_context(endpoint.ca_file) if endpoint.proxy.startswith("https:") else None
             proxy = httpx.Proxy(endpoint.proxy, ssl_context=context)
@@ -135,4 +143,6 @@ def cause(error: httpx.TransportError) -> str:
     # A protocol error quotes what was sent or received, which may hold the key.
     if isinstance(error, httpx.ProtocolError):
         return "the connection closed early, or the answer was not HTTP"
+    if refusal := re.search(r"certificate verify failed: (.{,200}?)\.? \(_ssl", str(error)):
+        return f"its certificate was refused: {refusal[1]}. Check the url, and set ca_file if its authority is private"
     return str(error)[:200].rstrip(".") or type(error).__name__

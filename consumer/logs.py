@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 
@@ -28,7 +29,7 @@ class Readable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         stream = getattr(record, "fields", {}).get("stream")
         text = printable(f"{f'{stream}: ' if stream else ''}{record.getMessage()}", keep="\n")
-        if record.levelno in COLOURS:
+        if record.levelno in COLOURS and not os.environ.get("NO_COLOR"):
             text = f"\x1b[{COLOURS[record.levelno]}m{text}\x1b[0m"
         if record.exc_info:
             text += "\n" + printable(self.formatException(record.exc_info), keep="\n")

@@ -1,6 +1,7 @@
 """Reads the config file, lays the environment over it, and words its mistakes."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -16,8 +17,11 @@ from consumer.config.settings import Config, QilbeeStream, Section, SteamCallStr
 from consumer.errors import Misconfigured
 from consumer.secrets import read_text
 
-CONFIG_BYTES_MAX = 4 * 2**20
+CONFIG_BYTES_MAX = 2**20
 MISTAKES_SHOWN = 10
+# tomllib takes quadratic time and memory over the parts of a dotted name.
+LONG_DOTTED_NAME = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+ALTERNATIVES = ({"url", "url_file"}, {"api_key_file", "api_key_env"})
 SOURCES: dict[str, type[Section]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
 
 
@@ -27,13 +31,16 @@ def load(path: Path) -> Config:
             f"There is no config at {path}. Name one with --config or $CONSUMER_CONFIG, "
             "or write one with `consumer init`."
         )
+    text = read_text(path, "config", CONFIG_BYTES_MAX)
+    too_deep = Misconfigured(f"{path} is nested too deeply. No setting is more than four levels down.")
+    if LONG_DOTTED_NAME.search(text):
+        raise too_deep
     try:
-        written = tomllib.loads(read_text(path, "config", CONFIG_BYTES_MAX))
-        settings = with_defaults(overlaid(written, environment()))
+        settings = with_defaults(overlaid(tomllib.loads(text), environment()))
     except ValueError as error:
         raise Misconfigured(f"{path} is not valid TOML: {error}. Correct that line.") from None
     except RecursionError:
-        raise Misconfigured(f"{path} is nested too deeply. No setting is more than four levels down.") from None
+        raise too_deep from None
     if unknown := set(settings) - set(Config.model_fields):
         raise Misconfigured(f"{path}: {unknown_setting((min(unknown),))}")
     reset = values.folder.set(path.absolute().parent)
@@ -41,19 +48,25 @@ def load(path: Path) -> Config:
         return Config(**settings)
     except ValidationError as error:
         mistakes = dict.fromkeys(worded(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
-        raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes])) from None
+        overrides = [f"These variables override it: {', '.join(variables())}."] if variables() else []
+        raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes, *overrides])) from None
     finally:
         values.folder.reset(reset)
 
 
+def variables() -> list[str]:
+    """Kubernetes injects names such as CONSUMER_PORT. Only those with a double underscore are ours."""
+    return sorted(name for name in os.environ if name.startswith("CONSUMER_") and "__" in name)
+
+
 def environment() -> dict[str, Any]:
-    # Kubernetes injects names such as CONSUMER_PORT. Only those with a double underscore are ours.
-    for name in os.environ:
-        section, nested, _ = name.removeprefix("CONSUMER_").partition("__")
-        if name.startswith("CONSUMER_") and nested and section.lower() not in Config.model_fields:
+    source = EnvSettingsSource(Config)
+    source.env_vars = {name.lower(): os.environ[name] for name in variables()}
+    for name in variables():
+        if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:
             raise Misconfigured(f"${name} names no section of the config. Correct it or unset it.")
     try:
-        return EnvSettingsSource(Config)()
+        return source()
     except SettingsError as error:
         raise Misconfigured(f"A CONSUMER_ variable is malformed: {error}. Correct it or unset it.") from None
 
@@ -67,7 +80,8 @@ def overlaid(under: Any, over: Any) -> Any:
     if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
         return over
     spelling = {as_variable(name): name for name in under}
-    merged = dict(under)
+    replaced = {name for pair in ALTERNATIVES if pair & over.keys() for name in pair}
+    merged = {name: value for name, value in under.items() if name not in replaced}
     for name, value in over.items():
         name = name if name in under or not isinstance(value, Mapping) else spelling.get(as_variable(name), name)
         merged[name] = overlaid(under.get(name), value)
@@ -89,13 +103,11 @@ def inheriting(name: str, own: Any, defaults: dict[str, Any]) -> Any:
     if not isinstance(own, dict):
         return own
     merged = overlaid(defaults.get(str(own.get("source")), {}), own)
-    if "api_key_env" in own and "api_key_file" not in own:
-        merged.pop("api_key_file", None)
     return {"consumer_id": name} | merged if own.get("source") == "qilbeedb" else merged
 
 
 def worded(mistake: ErrorDetails) -> str:
-    place = tuple(str(part) for part in mistake["loc"] if part != "[key]")
+    place = tuple(str(part)[:200] for part in mistake["loc"] if part != "[key]")
     if place[:1] == ("streams",) and place[2:3] and place[2] in SOURCES:
         place = place[:2] + place[3:]
     if mistake["type"] == "extra_forbidden":
@@ -109,7 +121,9 @@ def worded(mistake: ErrorDetails) -> str:
 
 def unknown_setting(place: tuple[str, ...]) -> str:
     variable = "CONSUMER_" + "__".join(map(as_variable, place))
-    shown = f"${variable}" if variable in os.environ else ".".join(place)
+    shown = f"${variable}" if variable in os.environ else ".".join(place)[:400]
+    if place[-1] in ("api_key", "key", "token", "secret"):
+        return f"{shown} is not a setting. A secret goes in a file of its own: see api_key_file and secret_file."
     known, sections = set(Config.model_fields), Section.__subclasses__()
     for section in sections:
         sections.extend(section.__subclasses__())

@@ -120,6 +120,7 @@ class WebhookSettings(Remote):
     streams: tuple[str, ...] | None = None
     types: tuple[MessageType, ...] | None = None
     outbox_records_max: int = Field(1_000_000, ge=1)
+    message_bytes_max: int = Field(256 * 1024, ge=1024, le=16 * 2**20)
 
 
 class Config(BaseSettings):

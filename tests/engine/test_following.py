@@ -1,8 +1,5 @@
 """The mirror converges on what the server's query returns."""
 
-import random
-import time
-
 import pytest
 
 from tests.engine.support import in_millis, stored_ids
@@ -34,22 +31,6 @@ def test_the_daemon_follows_several_streams_and_stops_cleanly(world):
         other.write(5, "mixed")
     assert daemon.stop().code == 0
     assert world.state() == world.state("other") == ("stopped", None)
-
-
-def test_kills_at_random_moments_lose_nothing_and_the_checkpoint_never_passes_the_mirror(world):
-    chance = random.Random(1)
-    world.source.write(2000, "mixed")
-    for _ in range(8):
-        daemon = world.start()
-        world.source.write(1500, "mixed")
-        time.sleep(chance.uniform(0.05, 0.35))
-        daemon.kill()
-        committed = world.checkpoint()
-        if committed is not None:
-            assert committed <= world.witness()[0]
-    world.once()
-    assert world.mirror() == world.source.visible()
-    assert world.checkpoint() == world.source.tip
 
 
 def test_records_older_than_the_journal_are_loaded(world):

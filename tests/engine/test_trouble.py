@@ -25,6 +25,7 @@ PASSING = {
     "429": {"status": 429, "body": "slow down"},
     "500": {"status": 500},
     "502 from a proxy": {"status": 502, "body": "<html>Bad Gateway</html>"},
+    "409 from a proxy": {"status": 409, "body": "<html>Conflict</html>"},
     "503": {"code": "retrieval_busy"},
     "cut short": {"truncate": True},
     "not JSON": {"body": '{"contract_version": 2, "sco'},
@@ -239,6 +240,14 @@ def test_a_400_that_persists_for_one_record_halts(world):
     world.source.write(40, "creates")
     world.faults.add("/batch", code="invalid_request", times=None)
     assert "even one record" in halts(world, "protocol_violation")
+
+
+def test_a_400_from_a_proxy_is_retried_and_not_taken_for_the_work_budget(world):
+    loaded(world)
+    world.source.create()
+    world.faults.add("/batch", status=400, body="<html>Bad Request</html>")
+    world.once()
+    assert len(world.mirror()) == 6
 
 
 @pytest.mark.parametrize("code", ["revision_conflict", "checkpoint_regression"])

@@ -93,10 +93,8 @@ class Api:
             return Diverged(f"{said}, for a position that its diagnose accepted.", halt_as="protocol_violation")
         if code in ("revision_conflict", "checkpoint_regression"):
             return Doubt(f"{said}: the checkpoint was moved by someone else.")
-        if status == 400 and route in ("batch", "query"):
-            return OverBudget(f"{said}.")
-        if status in (400, 409) and is_json(response.body):
-            return violation(said)
+        if status in (400, 409) and is_json(response.body):  # any other body is a proxy's
+            return OverBudget(f"{said}.") if status == 400 and route in ("batch", "query") else violation(said)
         return Trouble(f"{said}.", retry_after=response.retry_after(self.now()))
 
     def _unsupported(self, route: str, got: str) -> Blocked:

@@ -43,7 +43,7 @@ def check_page(page: ChangesPage, after: Cursor, through: Cursor, limit: int) ->
     require(one_history([after, through, *cursors]), f"{where} mixes journals")
     require(page.next_cursor == end, f"{where} has a next_cursor that is not its last event's")
     require(page.complete == (last == through.sequence) == (end == through), f"{where} misstates its end")
-    require(all_match(DIGESTS, 64, [end.prefix_digest]), f"{where} has a malformed digest")
+    require(all_match(DIGESTS, 64, [cursor.prefix_digest for cursor in cursors]), f"{where} has a malformed digest")
     require(all_match(IDS, 36, [entry.change.record_id for entry in page.changes]), f"{where} has a malformed id")
 
 
