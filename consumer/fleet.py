@@ -18,9 +18,10 @@ from consumer.webhooks.courier import Courier
 
 def selected(config: Config, patterns: Sequence[str]) -> list[str]:
     names = [name for name in config.streams if any(fnmatchcase(name, glob) for glob in patterns or ["*"])]
+    if not config.streams:
+        raise Misconfigured("There is no stream to run. Add one with `consumer init`.")
     if not names:
-        known = f"The config has: {', '.join(config.streams)}." if config.streams else "Add one with `consumer init`."
-        raise Misconfigured(f"There is no stream{' that --streams matches' if patterns else ''} to run. {known}")
+        raise Misconfigured(f"No stream matches --streams {' '.join(patterns)}. `consumer status --all` lists them.")
     return names
 
 

@@ -32,6 +32,12 @@ class SqliteFile:
     def exists(self):
         return self.path.exists() and bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = 'memories'"))
 
+    @contextlib.contextmanager
+    def write_lock(self):
+        with contextlib.closing(sqlite3.connect(self.path, 30)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            yield
+
     def backup(self):
         copy = sqlite3.connect(":memory:")
         with contextlib.closing(sqlite3.connect(self.path)) as db:
