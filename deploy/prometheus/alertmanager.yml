@@ -3,8 +3,8 @@ route:
   receiver: tickets
   # Not by stream or reason: one restore halts every stream of a server, and is one incident.
   group_by: [alertname, namespace, server]
-  # Long enough to gather 500 streams, which notice over 10 s and are evaluated every 10 s.
-  group_wait: 20s
+  # Long enough to take in the next scrape too, since not every stream notices at once.
+  group_wait: 25s
   group_interval: 5m
   repeat_interval: 4h
   routes:
