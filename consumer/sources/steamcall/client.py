@@ -37,8 +37,9 @@ AUTHORITY = {
 class Refused(Halt):
     """Events, or a listing, cannot go on from a cursor."""
 
-    def __init__(self, said: str) -> None:
-        super().__init__("recovery_required", f"{said}: SteamCall cannot go on from our cursor.")
+
+def refused(said: str) -> Refused:
+    return Refused("recovery_required", f"{said}: SteamCall cannot go on from our cursor.")
 
 
 def unauthorized(said: str) -> Blocked:
@@ -139,7 +140,7 @@ class Client:
         blames_cursor = route in ("replay", "stream") and wire.INVALID_REQUEST not in words
         # A listing that was interrupted for long has an `updated_since` that is now too old.
         if status == 410 or (status == 400 and (blames_cursor or route == "refreshes")):
-            return Refused(said)
+            return refused(said)
         if status == 400:
             return violation(said)
         if status < 400:

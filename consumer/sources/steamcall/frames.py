@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from consumer.sources.steamcall import wire
-from consumer.sources.steamcall.client import UNDECODABLE, Refused, unauthorized
+from consumer.sources.steamcall.client import UNDECODABLE, refused, unauthorized
 from consumer.sources.steamcall.sse import Frame
 from consumer.sources.steamcall.wire import bad_frame
 
@@ -48,4 +48,4 @@ def meaning(frame: Frame, project_id: str) -> wire.Item | CheckpointFrame | wire
     if isinstance(data, wire.Closing):
         return data
     said = f"The stream ended with {name} ({data.reason})"
-    raise Refused(said) if isinstance(data, wire.RecoveryRequired) else unauthorized(said)
+    raise refused(said) if isinstance(data, wire.RecoveryRequired) else unauthorized(said)
