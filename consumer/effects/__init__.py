@@ -3,9 +3,13 @@
 from consumer.config import Config
 from consumer.effects.handler import Handler
 from consumer.effects.importing import import_handler
+from consumer.effects.webhook import Webhook
 from consumer.store.transaction import Effect
 
 
 def effects_for(config: Config, name: str) -> list[Effect]:
-    handler = config.stream(name).handler
-    return [Handler(handler, import_handler(handler, config.folder))] if handler else []
+    """The handler comes last, so that nothing it does to a record can reach a webhook."""
+    effects: list[Effect] = [Webhook(hook, settings) for hook, settings in config.webhooks_of(name).items()]
+    if handler := config.stream(name).handler:
+        effects.append(Handler(handler, import_handler(handler, config.folder)))
+    return effects

@@ -1,6 +1,19 @@
-"""Handlers for the tests."""
+"""Handlers and a receiver for the tests."""
 
+import base64
+import json
+import runpy
 import textwrap
+from pathlib import Path
+
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from consumer.listener import Listener, Outgoing
+from tests.support import free_port
+
+EXAMPLES = Path(__file__).parents[2] / "docs/examples"
+SECRET, NEXT_SECRET = (f"whsec_{base64.b64encode(letter * 32).decode()}" for letter in (b"a", b"b"))
+Cache = runpy.run_path(EXAMPLES / "cache_receiver.py")["Cache"]
 
 COUNTING = """
     db.execute("CREATE TABLE IF NOT EXISTS counted (event_id TEXT PRIMARY KEY, times INTEGER)")
@@ -26,3 +39,65 @@ def use_handler(world, *bodies):
     for stale in world.folder.glob("__pycache__/*"):
         stale.unlink()
     world.stream["handler"] = "shop:apply"
+
+
+class Hook:
+    """A webhook in the config, and the documented receiver behind it.
+
+    `before` and `after` see each message around its storing, and may return an answer to give instead.
+    """
+
+    def __init__(self, world, name="indexer", **settings):
+        self.secret, self.cache = SECRET, Cache(":memory:")
+        self.requests, self.messages = [], []
+        self.before = self.after = lambda message: None
+        self.address = f"127.0.0.1:{free_port()}"
+        self.secret_file = world.folder / f"{name}.secret"
+        self.secret_file.write_text(SECRET + "\n")
+        self.settings = {"url": f"http://{self.address}/hook", "secret_file": self.secret_file.name, **settings}
+        world.config.setdefault("webhooks", {})[name] = self.settings
+        self._listener = Listener(self.address, self._answer, what=name, body_bytes_max=2**25)
+        self._listener.start()
+
+    def fail(self, status=500, **headers):
+        self.before = lambda message: Outgoing(status, headers=[(k.replace("_", "-"), v) for k, v in headers.items()])
+
+    def recover(self):
+        self.before = self.after = lambda message: None
+
+    def header(self, name):
+        return [dict(request.headers).get(name) for request in self.requests]
+
+    def types(self):
+        return [message["type"] for message in self.messages]
+
+    def puts(self):
+        return [put for message in self.messages for put in message["data"].get("puts", ())]
+
+    def equals(self, source, stream="cache"):
+        with self.cache.turn:
+            ours = self.cache.db.execute("SELECT record_id, record FROM cache WHERE stream = ?", [stream]).fetchall()
+        return {k: json.loads(v) for k, v in ours} == {k: json.loads(v) for k, v in source.visible().items()}
+
+    def close(self):
+        self._listener.close()
+
+    def _answer(self, request):
+        self.requests.append(request)
+        try:
+            message = Webhook(self.secret).verify(request.body, dict(request.headers))
+        except WebhookVerificationError:
+            return Outgoing(401)
+        if refusal := self.before(message):
+            return refusal
+        self.cache.apply(message)
+        self.messages.append(message)
+        return self.after(message) or Outgoing(204)
+
+
+def queues(world, *arguments):
+    return world.run("outbox", *arguments, "--json").json()["queues"]
+
+
+def waiting(world):
+    return world.rows("SELECT type FROM witness_outbox ORDER BY sequence")

@@ -9,13 +9,6 @@ from tests.effects.support import COUNTING, NOTING, use_handler
 from tests.support import eventually
 
 
-@pytest.fixture
-def following(world):
-    world.source.activate()
-    world.once()
-    return world
-
-
 @pytest.mark.both
 def test_under_repeated_kills_every_event_is_counted_once(following):
     world, chance = following, random.Random(5)
