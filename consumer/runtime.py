@@ -67,9 +67,12 @@ class ThreadLane:
             return False
         job, future = item
         self.busy_since[slot] = time.monotonic()
-        result, error = None, None
+        result = None
+        error: BaseException | None = None
         try:
             result = None if future.cancelled() else job()
+        except (StopIteration, SystemExit) as raised:  # a future refuses the one, and the other would exit 0
+            error = RuntimeError(repr(raised)).with_traceback(raised.__traceback__)
         except BaseException as raised:
             error = raised
         self.busy_since[slot] = None

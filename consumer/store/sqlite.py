@@ -1,40 +1,22 @@
-"""The Database port on SQLite."""
+"""The Database port on SQLite: its file, connections and locks."""
 
 import contextlib
 import fcntl
 import os
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator, Sequence
-from itertools import chain
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import msgspec
-import sqlite_utils
 
 from consumer.errors import Misconfigured, Problem, Trouble
-from consumer.model import Db
 from consumer.store import Access, schema
-from consumer.store.database import Dialect, Lock, Match, NoMirror, Sql
-from consumer.store.sqlite_guest import guest
-from consumer.store.words import search_text
+from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.sqlite_sql import APPLICATION_ID, Connection, migrations
 
-APPLICATION_ID = int.from_bytes(b"WtnC")
 BUSY_SECONDS = 30
-ROWS_PER_INSERT = (256, 32, 4, 1)  # few sizes, so that the prepared statements are reused
-INDEXED = "coalesce(search_text, text || coalesce(' ' || more_text, ''))"
-DIALECT = Dialect(
-    now_millis="round((julianday('now') - 2440587.5) * 86400000)",
-    timestamp="strftime('%Y-%m-%dT%H:%M:%fZ', {millis} / 1000.0, 'unixepoch')",
-    json_text="json_extract({column}, '$.{field}')",
-    json_flag="json_extract({column}, '$.{field}')",
-    has_tag="EXISTS (SELECT 1 FROM json_each(r.tags) WHERE value = ?)",
-    contains="instr({column}, ?) > 0",
-    skip_locked="",
-    # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
-    all_rows="json_group_array(json_array({columns}))",
-)
+QUIET_SECONDS = 2
+QUIET_WAL_BYTES = 2**20
 WRITER_PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -43,90 +25,6 @@ WRITER_PRAGMAS = (
     "wal_autocheckpoint = 8192",
     f"journal_size_limit = {64 * 2**20}",
 )
-
-migrations = sqlite_utils.Migrations("witness-consumer")
-
-
-@migrations()
-def initial(db: sqlite_utils.Database) -> None:
-    types = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
-    for table in schema.TABLES:
-        columns = {name: types[kind] for name, kind in table.typed_columns().items()}
-        db.table(table.name).create(columns, pk=table.key)
-        for statement in table.index_statements():
-            db.execute(statement)
-    db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
-    for name, query in schema.views(DIALECT).items():
-        db.create_view(name, query)
-    db.table("witness_schema").insert({"version": 1})
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-
-
-class Connection:
-    dialect = DIALECT
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self.db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
-
-    def run(self, statement: str, params: Sequence[Any] = ()) -> int:
-        return self._execute(statement, params).rowcount
-
-    def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        return self._execute(statement, params).fetchall()
-
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        head, row, done = (
-            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ",
-            ",".join("?" * len(columns)),
-            0,
-        )
-        for size in ROWS_PER_INSERT:
-            while len(rows) - done >= size:
-                values = list(chain.from_iterable(rows[done : done + size]))
-                self.db.execute(head + ",".join([f"({row})"] * size), values)
-                done += size
-
-    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        [(last,)] = self.rows("SELECT coalesce(max(id), 0) FROM witness_records")
-        self.insert("witness_records", [*columns, "search_text"], [(*r, search_text(r[-2], r[-1])) for r in rows])
-        self.run(
-            f"INSERT INTO witness_search (rowid, words) SELECT id, {INDEXED} FROM witness_records WHERE id > ?",
-            [last],
-        )
-
-    def drop_records(self, keys: list[int]) -> None:
-        self.run(
-            f"""INSERT INTO witness_search (witness_search, rowid, words)
-            SELECT 'delete', id, {INDEXED} FROM witness_records WHERE id = ANY(?) ORDER BY id""",
-            [keys],
-        )
-        self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
-
-    def match(self, phrases: Sequence[str]) -> Match:
-        return Match(
-            tables="witness_search CROSS JOIN witness_records r",
-            condition="witness_search MATCH ? AND r.id = witness_search.rowid",
-            score="-bm25(witness_search)",
-            params=[" ".join(f'"{phrase}"' for phrase in phrases)],
-        )
-
-    def guest(self) -> contextlib.AbstractContextManager[Db]:
-        return guest(self.db.conn)
-
-    def taken(self, locks: Collection[Lock]) -> set[Lock]:
-        return set()
-
-    def hold(self, stream_id: int) -> None:
-        """A write transaction already holds the whole file."""
-
-    def evict(self, stream_id: int) -> None:
-        """Being in a write transaction, we know that no one else is."""
-
-    def _execute(self, statement: str, params: Sequence[Any]) -> sqlite3.Cursor:
-        if "= ANY(?)" in statement:
-            statement = statement.replace("= ANY(?)", "IN (SELECT value FROM json_each(?))")
-            params = [msgspec.json.encode(p).decode() if isinstance(p, list) else p for p in params]
-        return self.db.execute(statement, params)
 
 
 class Sqlite:
@@ -143,6 +41,7 @@ class Sqlite:
         with self._translated():
             if access != "read":
                 self._prepare_file()
+            self._file, self._written_at = self._path.stat(), time.monotonic()
             blank = self._is_blank()
             if blank and access != "create":
                 raise NoMirror(f"The mirror at {path} is empty. Start it with `consumer run`.")
@@ -194,8 +93,7 @@ class Sqlite:
                 if self._access != "read":
                     last.callback(self._connect(["schema_version"], "ro").db.close)
                 if self._writer:
-                    self._writer.run("PRAGMA busy_timeout = 0")
-                    self._writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+                    empty_wal(self._writer)
             while self._readers:
                 self._readers.pop().db.close()
             if self._writer:
@@ -214,7 +112,10 @@ class Sqlite:
     @contextlib.contextmanager
     def _writing(self) -> Iterator[Connection]:
         with self._turn, self._translated():
+            self._require_same_file()
             self._writer = self._writer or self._connect(WRITER_PRAGMAS)
+            if time.monotonic() - self._written_at > QUIET_SECONDS and self.sizes().get("wal", 0) > QUIET_WAL_BYTES:
+                empty_wal(self._writer)
             # Our own BEGIN: a deferred one fails at once if it reads and then meets another writer.
             self._writer.db.execute("BEGIN IMMEDIATE")
             try:
@@ -222,6 +123,15 @@ class Sqlite:
                 self._writer.db.execute("COMMIT")
             finally:
                 self._writer.db.rollback()
+                self._written_at = time.monotonic()
+            self._require_same_file()
+
+    def _require_same_file(self) -> None:
+        """SQLite would go on writing to a file that no one can open any more."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self._file, self._path.stat()):
+                return
+        raise Misconfigured(f"{self.label} was deleted or replaced while in use. Start the worker again.")
 
     def _prepare_file(self) -> None:
         try:
@@ -282,3 +192,12 @@ class Sqlite:
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise Trouble(f"{self.label}: {error}. Check the disk and its free space.") from None
             raise
+
+
+def empty_wal(writer: Connection) -> None:
+    """Gives its space back, unless a reader still needs it."""
+    writer.rows("PRAGMA busy_timeout = 0")
+    try:
+        writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        writer.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")

@@ -1,0 +1,115 @@
+"""SQLite's schema, and an open transaction on it."""
+
+import contextlib
+import sqlite3
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+import sqlite_utils
+
+from consumer.model import Db
+from consumer.store import schema
+from consumer.store.database import Dialect, Lock, Match
+from consumer.store.sqlite_guest import guest
+from consumer.store.words import search_text
+
+APPLICATION_ID = int.from_bytes(b"WtnC")
+ROWS_PER_INSERT = (256, 32, 4, 1)  # few sizes, so that the prepared statements are reused
+INDEXED = "coalesce(search_text, text || coalesce(' ' || more_text, ''))"
+DIALECT = Dialect(
+    now_millis="round((julianday('now') - 2440587.5) * 86400000)",
+    timestamp="strftime('%Y-%m-%dT%H:%M:%fZ', {millis} / 1000.0, 'unixepoch')",
+    json_text="json_extract({column}, '$.{field}')",
+    json_flag="json_extract({column}, '$.{field}')",
+    has_tag="EXISTS (SELECT 1 FROM json_each(r.tags) WHERE value = ?)",
+    contains="instr({column}, ?) > 0",
+    skip_locked="",
+    # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
+    all_rows="json_group_array(json_array({columns}))",
+)
+
+migrations = sqlite_utils.Migrations("witness-consumer")
+
+
+@migrations()
+def initial(db: sqlite_utils.Database) -> None:
+    types = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
+    for table in schema.TABLES:
+        columns = {name: types[kind] for name, kind in table.typed_columns().items()}
+        db.table(table.name).create(columns, pk=table.key)
+        for statement in table.index_statements():
+            db.execute(statement)
+    db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
+    for name, query in schema.views(DIALECT).items():
+        db.create_view(name, query)
+    db.table("witness_schema").insert({"version": 1})
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+
+class Connection:
+    dialect = DIALECT
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
+
+    def run(self, statement: str, params: Sequence[Any] = ()) -> int:
+        return self._execute(statement, params).rowcount
+
+    def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        return self._execute(statement, params).fetchall()
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        head, row, done = (
+            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ",
+            ",".join("?" * len(columns)),
+            0,
+        )
+        for size in ROWS_PER_INSERT:
+            while len(rows) - done >= size:
+                values = list(chain.from_iterable(rows[done : done + size]))
+                self.db.execute(head + ",".join([f"({row})"] * size), values)
+                done += size
+
+    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        [(last,)] = self.rows("SELECT coalesce(max(id), 0) FROM witness_records")
+        self.insert("witness_records", [*columns, "search_text"], [(*r, search_text(r[-2], r[-1])) for r in rows])
+        self.run(
+            f"INSERT INTO witness_search (rowid, words) SELECT id, {INDEXED} FROM witness_records WHERE id > ?",
+            [last],
+        )
+
+    def drop_records(self, keys: list[int]) -> None:
+        self.run(
+            f"""INSERT INTO witness_search (witness_search, rowid, words)
+            SELECT 'delete', id, {INDEXED} FROM witness_records WHERE id = ANY(?) ORDER BY id""",
+            [keys],
+        )
+        self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
+
+    def match(self, phrases: Sequence[str]) -> Match:
+        return Match(
+            tables="witness_search CROSS JOIN witness_records r",
+            condition="witness_search MATCH ? AND r.id = witness_search.rowid",
+            score="-bm25(witness_search)",
+            params=[" ".join(f'"{phrase}"' for phrase in phrases)],
+        )
+
+    def guest(self) -> contextlib.AbstractContextManager[Db]:
+        return guest(self.db.conn)
+
+    def taken(self, locks: Collection[Lock]) -> set[Lock]:
+        return set()
+
+    def hold(self, stream_id: int) -> None:
+        """A write transaction already holds the whole file."""
+
+    def evict(self, stream_id: int) -> None:
+        """Being in a write transaction, we know that no one else is."""
+
+    def _execute(self, statement: str, params: Sequence[Any]) -> sqlite3.Cursor:
+        if "= ANY(?)" in statement:
+            statement = statement.replace("= ANY(?)", "IN (SELECT value FROM json_each(?))")
+            params = [msgspec.json.encode(p).decode() if isinstance(p, list) else p for p in params]
+        return self.db.execute(statement, params)
