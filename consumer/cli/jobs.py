@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from consumer import assembly, logs
 from consumer.cli.output import progress_bar
-from consumer.config import Config
+from consumer.config import Config, QilbeeStream
 from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, Halt, Misconfigured, Problem, Trouble, Waiting
@@ -85,11 +85,15 @@ def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
     raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
 
 
-def journal_source(config: Config, name: str, network: Network, key: Key | None = None) -> "Qilbee":
+def qilbee_settings(config: Config, name: str, needs: str) -> QilbeeStream:
     settings = config.stream(name)
-    if settings.source != "qilbeedb":
+    if not isinstance(settings, QilbeeStream):
         raise Misconfigured(
-            f"This command means nothing for {name}: its source, {settings.source}, has no journal to start or audit. "
-            f"To check its mirror, run `consumer verify {name}`."
+            f"This command means nothing for {name}: its source, {settings.source}, has no {needs}. "
+            f"Read the `refreshes` view, or check the mirror with `consumer verify {name}`."
         )
-    return cast("Qilbee", assembly.source_of(settings, network, key))
+    return settings
+
+
+def journal_source(config: Config, name: str, network: Network, key: Key | None = None) -> "Qilbee":
+    return cast("Qilbee", assembly.source_of(qilbee_settings(config, name, "journal"), network, key))

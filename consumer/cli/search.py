@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from consumer.cli.jobs import qilbee_settings
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
@@ -35,7 +36,7 @@ def search(
     Example: consumer search search-cache 'POL-358 refund' --tag billing
     """
     config = load(path)
-    config.stream(name)
+    qilbee_settings(config, name, "text to search")
     url, schema = config.destination_url(), config.destination.schema_name
     with Mirror(url, schema=schema, allow_stale=allow_stale, verified_within=verified_within) as mirror:
         try:

@@ -5,13 +5,15 @@ import shutil
 from pathlib import Path
 
 from consumer import assembly
-from consumer.config import Config
+from consumer.config import Config, SteamCallStream
 from consumer.doctor.chart import Chart
 from consumer.effects import effects_for
 from consumer.errors import Misconfigured
 from consumer.network import Network
 from consumer.ports import Source
+from consumer.sources.steamcall.deliveries import read_keys
 from consumer.store.database import Database, NoMirror
+from consumer.webhooks.target import targets_of
 
 MIB = 2**20
 FREE_BYTES_LEAST = 64 * MIB
@@ -59,13 +61,25 @@ def check_disk(chart: Chart, path: Path) -> None:
         chart.passed("disk", said)
 
 
+def check_webhooks(chart: Chart, config: Config, network: Network) -> None:
+    if config.webhooks:
+        with chart.checking("webhooks"):
+            targets_of(config, list(config.streams), network)
+            chart.passed("webhooks", "Their secrets and certificates can be used. Nothing was sent.")
+
+
 def check_stream(chart: Chart, config: Config, name: str, network: Network) -> Source | None:
     """Returns its source, if its key can be read."""
-    with chart.checking("effects"):
-        if effects_for(config, name):
-            chart.passed("effects", "Its handler and webhooks, as far as it has any, can be set up.")
+    settings = config.stream(name)
+    if settings.handler:
+        with chart.checking("handler"):
+            effects_for(config, name)
+            chart.passed("handler", f"{settings.handler} imports, and takes a batch and a database.")
+    if isinstance(settings, SteamCallStream) and settings.webhook_keys_file:
+        with chart.checking("receiver"):
+            read_keys(settings.webhook_keys_file)
+            chart.passed("receiver", f"{settings.webhook_keys_file} holds signing keys.")
     with chart.checking("key"):
-        settings = config.stream(name)
         source = assembly.source_of(settings, network)
         chart.passed("key", f"{settings.api_key_file or f'${settings.api_key_env}'} holds one key.")
         return source

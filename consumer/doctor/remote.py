@@ -14,6 +14,7 @@ from consumer.network import Network
 from consumer.ports import Place, Source
 from consumer.sources.qilbeedb import setup
 from consumer.sources.qilbeedb.source import Qilbee
+from consumer.sources.steamcall.source import SteamCall
 from consumer.store import streams
 from consumer.text import timestamp
 
@@ -28,7 +29,7 @@ class Visit:
     def __init__(self, chart: Chart, name: str, source: Source, site: Site | None, network: Network) -> None:
         self._chart, self._name, self._source, self._site, self._network = chart, name, source, site, network
 
-    async def check(self) -> None:
+    async def check(self, *, streamed: bool) -> None:
         chart, source = self._chart, self._source
         if isinstance(source, Qilbee):
             for check, step in (("routes", self._routes), ("identity", self._identity)):
@@ -40,6 +41,16 @@ class Visit:
                 await self._clock(source)
         with chart.checking("position"):
             await self._position()
+        if isinstance(source, SteamCall) and streamed and not chart.failed:
+            with chart.checking("events"):
+                await self._events(source)
+
+    async def _events(self, source: SteamCall) -> None:
+        try:
+            async with source.client.stream((await source.client.checkpoint()).cursor):
+                self._chart.passed("events", "The event stream opens.")
+        except Trouble as trouble:
+            raise Problem(f'{trouble.message} If a proxy stops event streams, set follow = "replay".') from None
 
     async def _routes(self, source: Qilbee) -> None:
         try:
@@ -94,7 +105,7 @@ class Visit:
                     self._chart.passed("position", "The server accepts the key and the mirror's witness.")
                     return
             await self._source.check(Place(None, None))
-            self._chart.passed("position", "The server accepts the key, and holds no checkpoint for this stream.")
+            self._chart.passed("position", "The server accepts the key, and nothing hinders a first load.")
         except Waiting as waiting:
             self._chart.warn("position", f"{waiting.message} Write a record, or run `consumer activate {name}`.")
         except Halt as halt:

@@ -12,7 +12,7 @@ from consumer.model import Record
 from consumer.store import schema
 from consumer.store.database import Match, Sql
 from consumer.store.records import cleaned
-from consumer.store.words import WORD, folded, words
+from consumer.store.words import folded, words
 
 QUERY_CHARACTERS_MAX = 1000
 SNIPPET_CHARACTERS = 160
@@ -88,7 +88,7 @@ def storable(text: str) -> str:
 
 def snippet(text: str, term: str) -> str:
     """The record's own text around the term."""
-    wanted = r"[\W_]*".join(map(re.escape, WORD.findall(folded(term)))) or re.escape(term)
+    wanted = r"[\W_]*".join(map(re.escape, words(term))) or re.escape(term)
     found = re.search(wanted, folded(text))
     # Folding can change a text's length, so find the prefix that folds to the match's offset.
     low, high = 0, len(text) if found else 0

@@ -8,8 +8,10 @@ UNSPACED = re.compile(
     "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
     "\U00020000-\U000323af])"
 )
-ACCENTS = re.compile("[\u0300-\u036f]")
-WORD = re.compile(r"[^\W_]+")
+ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0670]")  # with Hebrew and Arabic points
+# The vowel signs of Indic and South-East Asian scripts belong to their word, though `\w` leaves them out.
+SIGNS = "".join(char for char in map(chr, range(0x0900, 0x1800)) if unicodedata.category(char).startswith("M"))
+WORD = re.compile(rf"[\w{SIGNS}]+")
 ASCII_WORDS = bytes(ord(char.lower() if char.isascii() and char.isalnum() else " ") for char in map(chr, range(256)))
 
 
@@ -29,7 +31,7 @@ def spaced(text: str) -> str:
 def words(text: str) -> list[str]:
     if text.isascii():
         return text.encode().translate(ASCII_WORDS).decode().split()
-    return WORD.findall(spaced(text))
+    return WORD.findall(spaced(text).replace("_", " "))
 
 
 def search_text(text: str, more_text: str | None) -> str | None:

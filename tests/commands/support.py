@@ -1,0 +1,158 @@
+"""Ways to bring a stream to each halt, and to talk to a command as a terminal does."""
+
+import contextlib
+import json
+import os
+import pty
+import select
+from functools import partial
+
+from consumer.sandbox import Server, SteamCall
+from tests.support import eventually
+from tests.support.world import STREAM
+
+APPLY = ("reconcile", STREAM, "--apply", "--evidence", "INC-1")
+
+
+def loaded(world, records=30):
+    ids = world.source.write(records, "creates", words=5)
+    world.once()
+    return ids
+
+
+def lose_writes(world, records=30, **restore):
+    """Restores the source and writes on past the mirror. Returns what the mirror holds."""
+    ids = loaded(world, records)
+    backup = world.qilbee.backup()
+    for record_id in ids[:3]:
+        world.source.update(record_id, "a lost update")
+    world.source.delete(ids[3])
+    world.source.write(5, "creates", words=5)
+    world.once()
+    world.restore(backup, **restore)
+    world.source.update(ids[0], "the same revision, with another body")
+    world.source.write(12, "creates", words=5)
+    return world.mirror()
+
+
+def move_checkpoint(world, sequence):
+    """As another operator would, through the recovery route."""
+    now = world.source.checkpoint(STREAM)
+    command = {
+        "contract_version": 2,
+        "idempotency_key": f"by-hand-{now['revision']}",
+        "consumer_id": STREAM,
+        "expected_revision": now["revision"],
+        "expected_checkpoint_digest": now["checkpoint_digest"],
+        "cursor": world.source.cursor(sequence),
+        "evidence_ref": "by hand",
+    }
+    headers = {"authorization": f"Bearer {world.qilbee.key}", "content-type": "application/json"}
+    body = json.dumps({"scope": world.source.scope, "command": command}).encode()
+    assert world.qilbee.handle("POST", "/api/v2/memory/checkpoints/recover", headers, body).status == 200
+
+
+def witness_missing(world):
+    loaded(world)
+    world.destination.lose()
+
+
+def checkpoint_missing(world):
+    loaded(world)
+    world.qilbee.state.progress.checkpoints.clear()
+    world.qilbee.state.progress.receipts.clear()
+
+
+def checkpoint_ahead(world):
+    loaded(world)
+    world.source.write(10, "mixed")
+    move_checkpoint(world, world.source.tip)
+
+
+def checkpoint_rewound(world):
+    loaded(world)
+    move_checkpoint(world, 5)
+
+
+def drift_found(world):
+    def write_with_no_event():
+        with world.source.unjournaled():
+            world.source.create("no event names this")
+
+    world.source.write(30, "creates", words=5)
+    world.faults.add("/query", after=write_with_no_event)
+
+
+CAUSES = {
+    "history_incompatible": lose_writes,
+    "witness_missing": witness_missing,
+    "checkpoint_missing": checkpoint_missing,
+    "checkpoint_ahead": checkpoint_ahead,
+    "checkpoint_rewound": checkpoint_rewound,
+    "drift_found": drift_found,
+}
+
+
+def halted(world, reason="history_incompatible", **options):
+    CAUSES[reason](world, **options)
+    world.once(code=3)
+    assert world.state() == ("halted", reason)
+    return world.mirror()
+
+
+def exported(world, name="lost.jsonl"):
+    world.run("history", STREAM, "--export", name)
+    return [json.loads(line) for line in (world.folder / name).read_text().splitlines()]
+
+
+def displaced_by(before, after):
+    """What an export must hold, once a mirror has gone from one state to the other."""
+    return {
+        key: json.loads(before[key]) if key in before else None
+        for key in before.keys() | after.keys()
+        if before.get(key) != after.get(key)
+    }
+
+
+def use_key(world, key):
+    (world.folder / "api.key").write_text(key)
+
+
+def attach(name):
+    import sys
+
+    for descriptor in (0, 1, 2):
+        os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), descriptor)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+
+
+def on_a_terminal(world, *arguments, typed=""):
+    """Returns the exit code, and all that was shown."""
+    ours, theirs = pty.openpty()
+    shown = bytearray()
+
+    def ended():
+        code = process.code
+        while select.select([ours], [], [], 0)[0]:
+            shown.extend(os.read(ours, 65536))
+        return code is not None
+
+    try:
+        os.write(ours, typed.encode())
+        process = world.start(*arguments, before=partial(attach, os.ttyname(theirs)), env={"TERM": "xterm"})
+        eventually(ended)
+        return process.code, shown.decode()
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
+@contextlib.contextmanager
+def steamcall_stream(world):
+    """Makes a stand-in SteamCall the source of the world's stream."""
+    with Server(steamcall := SteamCall()) as server:
+        use_key(world, steamcall.key)
+        world.stream.clear()
+        world.stream.update(source="steamcall", url=server.url, api_key_file="api.key", project_id=steamcall.project_id)
+        steamcall.write(10)
+        yield steamcall
