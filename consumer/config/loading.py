@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -38,7 +39,7 @@ def load(path: Path) -> Config:
     try:
         settings = with_defaults(overlaid(tomllib.loads(text), environment()))
     except ValueError as error:
-        raise Misconfigured(f"{path} is not valid TOML: {error}. Correct that line.") from None
+        raise Misconfigured(f"{path} is not valid TOML: {error}. {toml_advice(text, error)}") from None
     except RecursionError:
         raise too_deep from None
     if unknown := set(settings) - set(Config.model_fields):
@@ -52,6 +53,14 @@ def load(path: Path) -> Config:
         raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes, *overrides])) from None
     finally:
         values.folder.reset(reset)
+
+
+def toml_advice(text: str, error: ValueError) -> str:
+    """Text pasted from a web page brings spaces and quotes that look like TOML's, and are not."""
+    line = re.search(r"\(at line (\d+),", str(error))
+    if line and (odd := re.search("[\xa0\u200b\u2018\u2019\u201c\u201d]", text.split("\n")[int(line[1]) - 1])):
+        return f"That line holds a {unicodedata.name(odd[0]).lower()}: type it again with plain spaces and quotes."
+    return "Correct that line."
 
 
 def variables() -> list[str]:

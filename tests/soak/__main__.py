@@ -1,0 +1,29 @@
+"""One long-lived daemon under writes, faults, restores and reconciles: python -m tests.soak [--minutes N]"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.soak.gauges import report
+from tests.soak.scenario import Soak
+from tests.support.destinations import SqliteFile
+from tests.support.world import World
+
+parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+parser.add_argument("--minutes", type=float, default=20)
+parser.add_argument("--seed", type=int, default=0)
+options = parser.parse_args()
+
+with (
+    tempfile.TemporaryDirectory(prefix="witness-soak-") as folder,
+    contextlib.closing(World(Path(folder), SqliteFile(Path(folder)))) as world,
+):
+    soak = Soak(world, options.seed)
+    samples = soak.run(options.minutes * 60)
+    world.processes.clear()  # all have ended, and their logs are of use only after a failure
+print(", ".join(f"{count:,} {what}" for what, count in soak.counts.items()))
+lines, growing = report(samples)
+print(*lines, sep="\n")
+sys.exit(f"Not flat: {', '.join(growing)}." if growing else 0)
