@@ -9,10 +9,9 @@ import yaml
 from consumer.reasons import BLOCKS, HALTS
 from tests.deploy.monitoring import SHIPPED, Monitoring, alert_rules
 from tests.deploy.support import DEPLOY, ROOT, output, replaced
+from tests.effects.support import Hook
 from tests.ops.support import figure, following, lose_history
 from tests.support import eventually, free_port, tool
-
-WEBHOOK_SECRET = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
 
 
 def test_the_rule_tests_pass_and_show_every_alert_firing():
@@ -68,15 +67,16 @@ def test_a_restore_that_halts_fifty_streams_is_one_page_which_reconciling_resolv
 
 
 @pytest.mark.slow
-def test_every_query_of_the_dashboard_finds_data(world):
+def test_every_query_of_the_dashboard_finds_data(world, request):
     dashboard = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     variables = [it["query"] for it in dashboard["templating"]["list"] if it["type"] == "query"]
     queries += [re.fullmatch(r"label_values\((.*), \w+\)", query)[1] for query in variables]
     everything = {"$namespace": ".*", "$stream": ".*", "$__rate_interval": "1m"}
 
-    (world.folder / "hook.secret").write_text(WEBHOOK_SECRET)
-    world.config["webhooks"] = {"indexer": {"url": f"http://127.0.0.1:{free_port()}/", "secret_file": "hook.secret"}}
+    hook = Hook(world)
+    request.addfinalizer(hook.close)
+    hook.fail(500)
     (world.folder / "steamcall.key").write_text("unused")
     nowhere = {"url": f"http://127.0.0.1:{free_port()}", "api_key_file": "steamcall.key"}
     world.config["streams"]["inventory"] = {"source": "steamcall", "project_id": "prj_" + "0" * 32, **nowhere}
