@@ -45,13 +45,12 @@ def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path
     if not queues:
         return say("Nothing is waiting.")
     show(queues)
-    messages = f"{sum(queue['messages'] for queue in queues):,} messages"
     if action == "retry":
         say("A running worker tries now, except where a halt holds them or the config has no such webhook.")
     elif action == "discard" and yes:
-        say(f"Discarded {messages}. If the receiver is still in use, empty it, then run `consumer backfill`.")
+        say("These are discarded. If the receiver is still in use, empty it, then run `consumer backfill`.")
     elif action == "discard":
-        say(f"Nothing has changed. To delete these {messages} for good, add --yes.")
+        say("Nothing has changed. To delete these for good, add --yes.")
 
 
 def show(queues: list[dict[str, Any]]) -> None:

@@ -34,7 +34,7 @@ class Webhook:
     def apply(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None:
         if self.takes(RECORDS) and (batch.puts or batch.removals):
             tail = Tail(sql, stream_id, self.name, now_millis)
-            tail.append(bodies.changed(batch, tail.next_sequence, now_millis, bodies.MESSAGE_BYTES_MAX))
+            tail.append(bodies.changed(batch, tail.next_sequence, now_millis, self._settings.message_bytes_max))
 
     restate = apply
 

@@ -115,19 +115,8 @@ def backlogs(sql: Sql, streams: Collection[str] | None = None) -> list[Backlog]:
     """Of these streams, or of all. It costs a few index probes for each queue, however long that is."""
     if sql.rows("SELECT min(stream_id) FROM witness_outbox") == [(None,)]:
         return []
-    mine = "witness_outbox WHERE stream_id = q.stream_id AND webhook = q.webhook"
-    heads = " UNION ALL ".join(
-        f"""SELECT s.name, q.stream_id, q.webhook, q.id, q.lease, s.halted, {depth},
-        {", ".join(f"o.{field}" for field in Head._fields)}
-        FROM witness_streams s JOIN witness_queues q ON q.stream_id = s.id
-        CROSS JOIN witness_outbox o WHERE o.stream_id = q.stream_id AND o.webhook = q.webhook AND o.urgent = {urgent}
-        AND o.sequence = (SELECT min(sequence) FROM {mine} AND urgent = {urgent})
-        {"" if streams is None else "AND s.name = ANY(?)"}"""
-        for urgent, depth in (
-            (0, "q.messages - o.messages_before, q.records - o.records_before"),
-            (1, f"(SELECT count(*) FROM {mine} AND urgent = 1), 0"),
-        )
-    )
+    chosen = "" if streams is None else "AND s.name = ANY(?)"
+    heads = f"{heads_query(urgent=0)} {chosen} UNION ALL {heads_query(urgent=1)} {chosen}"
     found: dict[tuple[str, str], Backlog] = {}
     for row in sql.rows(heads, [] if streams is None else [sorted(streams)] * 2):
         stream, stream_id, webhook, number, lease, halted, messages, records = row[:8]
@@ -138,6 +127,20 @@ def backlogs(sql: Sql, streams: Collection[str] | None = None) -> list[Backlog]:
         other = found.get((stream, webhook))
         found[stream, webhook] = together(part, other) if other else part
     return [found[key] for key in sorted(found)]
+
+
+def heads_query(urgent: int) -> str:
+    """A subquery for each column. Given a join, PostgreSQL may walk the whole of a queue that has grown quickly."""
+    mine = f"FROM witness_outbox WHERE stream_id = q.stream_id AND webhook = q.webhook AND urgent = {urgent}"
+
+    def first(column: str) -> str:
+        return f"(SELECT {column} {mine} ORDER BY sequence LIMIT 1)"
+
+    messages = f"(SELECT count(*) {mine})" if urgent else f"q.messages - {first('messages_before')}"
+    records = "0" if urgent else f"q.records - {first('records_before')}"
+    return f"""SELECT s.name, q.stream_id, q.webhook, q.id, q.lease, s.halted, {messages}, {records},
+        {", ".join(map(first, Head._fields))} FROM witness_streams s JOIN witness_queues q ON q.stream_id = s.id
+        WHERE {first("sequence")} IS NOT NULL"""
 
 
 def together(one: Backlog, other: Backlog) -> Backlog:

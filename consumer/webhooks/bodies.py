@@ -11,7 +11,6 @@ from consumer.store.outbox import RECORDS, Draft, byte_size
 from consumer.store.streams import as_json
 from consumer.text import timestamp
 
-MESSAGE_BYTES_MAX = 256 * 1024
 ENVELOPE_BYTES_MAX = 320  # with the longest name of a stream
 
 

@@ -136,7 +136,9 @@ class Courier:
                         await self._site.write(partial(outbox.break_lock, backlog=backlog))
                     else:
                         await asyncio.sleep(POLL_SECONDS)
-        except Trouble:
+        except Trouble as trouble:
+            if backlog:
+                report(logging.WARNING, "delivery_interrupted", backlog, trouble.message)
             await asyncio.sleep(POLL_SECONDS)
 
     def _note_stray(self, route: Route, backlog: Backlog) -> None:

@@ -54,7 +54,7 @@ async def attempt(site: Site, target: Target, seen: Backlog) -> tuple[Outcome, B
             return "failed", await postpone(site, backlog, trouble)
         if backlog.head.attempts:
             report(logging.INFO, "webhook_recovered", backlog, "It accepts messages again.")
-        return "delivered", await site.write(partial(acknowledge, backlog, bodies.MESSAGE_BYTES_MAX))
+        return "delivered", await site.write(partial(acknowledge, backlog, target.settings.message_bytes_max))
 
 
 @contextlib.asynccontextmanager
