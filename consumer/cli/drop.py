@@ -1,11 +1,9 @@
-import contextlib
 import sys
 from pathlib import Path
 
 import click
 
-from consumer import assembly
-from consumer.cli.jobs import explained, run_job, stored_row
+from consumer.cli.jobs import destination, run_job, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, progress_bar, say
 from consumer.config import load
@@ -28,7 +26,7 @@ def drop(name: str, path: Path, yes: bool, as_json: bool) -> None:
     Example: consumer drop search-cache --yes
     """
     config = load(path)
-    with explained(name), contextlib.closing(assembly.database_of(config, "write")) as database:
+    with destination(config, name, "write") as database:
         with database.read() as sql:
             held = engine.holdings(sql, stored_row(sql, config, name))
         listed = ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in held.items())

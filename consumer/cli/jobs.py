@@ -18,7 +18,7 @@ from consumer.reasons import explain
 from consumer.runtime import SWITCH_SECONDS, Threads
 from consumer.secrets import Key
 from consumer.store import Access, streams
-from consumer.store.database import Sql
+from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
 
 if TYPE_CHECKING:
@@ -72,6 +72,19 @@ def on_stream(
                 return await job(stream)
 
     return run_job(name, prepared)
+
+
+@contextlib.contextmanager
+def destination(config: Config, name: str, access: Access) -> Iterator[Database]:
+    """For a command that needs no source, so that its stream may have left the config."""
+    with explained(name):
+        try:
+            database = assembly.database_of(config, access)
+        except NoMirror:
+            config.stream(name)  # a misspelt name comes first
+            raise
+        with contextlib.closing(database):
+            yield database
 
 
 def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:

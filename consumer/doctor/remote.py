@@ -95,7 +95,7 @@ class Visit:
     async def _position(self) -> None:
         site, name = self._site, self._name
         try:
-            if site and await site.read(lambda sql: streams.named(sql, name, 0) is not None):
+            if site is not None and await site.read(lambda sql: streams.named(sql, name, 0)) is not None:
                 found = await examine(stream := Stream(site, name, self._source))
                 if halt := stream.progress.halt:
                     raise Problem(f"The stream is halted ({halt.reason}). {halt.message}")
