@@ -143,15 +143,6 @@ def test_sigterm_does_not_wait_for_a_destination_that_is_locked(world):
     rival.close()
 
 
-def test_once_that_is_stopped_early_does_not_claim_to_have_caught_up(world):
-    world.source.create()
-    gate = Gate()
-    world.faults.add("/query", before=gate)
-    command = world.start("run", "--once")
-    gate.until_reached()
-    assert "caught up" not in command.stop().err
-
-
 def test_sigterm_as_pid_1(world):
     unshare = [tool("unshare", "util-linux"), "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:

@@ -1,7 +1,6 @@
 """The rules of following: what is asked in which order, what is trusted, and what is dropped."""
 
 import json
-import threading
 
 import pytest
 
@@ -139,10 +138,7 @@ def test_an_error_drops_what_was_fetched(world):
 
 
 def test_a_diagnose_on_a_reopened_connection_discards_its_reads(world):
-    def restore(backup):
-        world.qilbee.restore(backup)
-
-    read_then_lose(world, restore)
+    read_then_lose(world, world.qilbee.restore)
     world.faults.add("/diagnose", headers={"Connection": "close"})
     assert "on a new connection" in world.once().logs("discarded")[0]["message"]
     assert world.mirror() == world.source.visible()
@@ -321,13 +317,7 @@ def test_once_ends_on_a_source_that_never_rests(world, first_run):
     world.source.write(200, "mixed")
     if not first_run:
         world.once()
-    lock = threading.Lock()
-
-    def write():
-        with lock:
-            world.source.write(10, "mixed")
-
-    world.faults.add("", before=write, times=None)
+    world.faults.add("", before=lambda: world.source.write(10, "mixed"), times=None)
     tip = world.source.tip
     world.once()
     assert tip <= world.checkpoint() == world.witness()[0] < world.source.tip

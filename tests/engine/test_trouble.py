@@ -1,11 +1,14 @@
 """What the worker does about each way that a request can fail."""
 
+import random
 import socket
 import sqlite3
 import time
 
 import pytest
 
+from consumer.engine.backoff import delay
+from consumer.sandbox import Qilbee, Server
 from tests.engine.support import (
     Traffic,
     following,
@@ -299,6 +302,38 @@ def test_one_servers_silence_does_not_hold_up_a_stream_on_another(world):
         world.source.write(20, "mixed")
         world.start()
         world.until_in_step()
+
+
+def test_loads_that_hang_on_one_server_do_not_hold_up_a_load_from_another(world):
+    stuck = Qilbee()
+    stuck.faults.add("/query", delay=60, times=None)
+    with Server(stuck) as server:
+        for name in (f"stuck-{number}" for number in range(12)):
+            stuck.partition(agent_id=name).create()
+            world.add_stream(name, name, url=server.url)
+        world.source.write(20, "mixed")
+        world.faults.add("/identity", before=lambda: eventually(lambda: stuck.count("/diagnose") >= 24))
+        world.start()
+        world.until_in_step()
+
+
+def test_backoff_grows_with_jitter_to_a_ceiling_and_retry_after_has_a_cap():
+    chance = random.Random(1)
+    assert delay(1, chance) <= 0.1 < delay(3, chance) < delay(6, chance)
+    late = {delay(10_000, chance) for _ in range(20)}
+    assert len(late) == 20 and 15 <= min(late) <= max(late) <= 30
+    assert delay(1, chance, retry_after=10**9) == 300
+
+
+@pytest.mark.slow
+def test_a_refused_key_is_tried_again_once_a_minute(world):
+    world.source.create()
+    traffic = Traffic(world)
+    world.faults.add("/identity", status=401)
+    world.start()
+    world.until_state("blocked", "unauthorized")
+    world.until_state("following", seconds=90)
+    assert traffic[1].at - traffic[0].at >= 60
 
 
 @pytest.mark.slow
