@@ -32,6 +32,8 @@ async def supervise(stream: Stream, roster: Roster, *, once: bool) -> None:
                 return
             except Fenced:
                 await leave(stream, "standby")
+            if once and stream.live.state == "halted":
+                return
             await roster.next_tick()
     finally:
         await leave(stream, "stopped")  # a claim that was under way may have landed, too

@@ -22,7 +22,7 @@ CONNECTION_DEFAULTS: dict[str, Any] = {
     "keepalives_interval": "2",
     "tcp_user_timeout": "15000",
 }
-# By default the server keeps a vanished client's locks for two hours. A long silence ends no lock's session.
+# By default the server keeps a vanished client's locks for two hours. And the session that holds ours is idle.
 SESSION_SETTINGS = """SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
     ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'),
     ('idle_session_timeout', '0')) wanted (name, value) USING (name)"""

@@ -33,8 +33,8 @@ class Writer:
         claimed = False
         try:
             with database.write() as sql:
-                changed = take(sql, row, owner, lock, now_millis)
-            claimed = changed
+                taken = take(sql, row, owner, lock, now_millis)
+            claimed = taken  # only now, since the commit may fail
         finally:
             if not claimed:
                 database.unlock(lock)

@@ -145,3 +145,17 @@ def test_daemons_may_start_on_an_empty_database_at_once(world):
         lambda: sorted(states(world, it).get(STREAM, "") for it in daemons) == ["following", "standby", "standby"]
     )
     assert {line["level"] for daemon in daemons for line in daemon.logs()} == {"info"}
+
+
+@on_postgres
+def test_moving_from_sqlite_halts_until_reconciled(world):
+    world.source.write(50, "mixed")
+    postgres, world.config["destination"] = world.config["destination"], {"url": "mirror.db"}
+    world.once()
+    world.config["destination"] = postgres
+    world.once(code=3)
+    assert world.state() == ("halted", "witness_missing")
+    world.run("reconcile", "--all-halted", "--apply", "--evidence", "move-to-postgresql")
+    world.source.write(50, "mixed")
+    world.once()
+    world.until_in_step()
