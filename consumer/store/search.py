@@ -12,7 +12,7 @@ from consumer.model import Record
 from consumer.store import schema
 from consumer.store.database import Match, Sql
 from consumer.store.records import cleaned
-from consumer.store.words import folded, words
+from consumer.store.words import BETWEEN_WORDS, folded, words
 
 QUERY_CHARACTERS_MAX = 1000
 SNIPPET_CHARACTERS = 160
@@ -64,9 +64,9 @@ def search(
         return []
     phrases = [" ".join(found) for term in terms if (found := words(term))]
     match = sql.match(phrases) if phrases else Match("witness_records r", "1 = 1", "0.0", [])
-    # The index holds no punctuation, so a search for nothing else reads the texts.
+    # The index holds no punctuation, so a term of nothing else is looked for in the texts.
     literal = sql.dialect.contains.format(column="r.text || ' ' || coalesce(r.more_text, '')")
-    filters = [] if phrases else [(literal, term) for term in terms]
+    filters = [(literal, term) for term in terms if not words(term)]
     filters += [(sql.dialect.has_tag, storable(tag)) for tag in tags]
     filters += [] if kind is None else [("r.kind = ?", storable(kind))]
     ranked = sql.rows(
@@ -88,7 +88,7 @@ def storable(text: str) -> str:
 
 def snippet(text: str, term: str) -> str:
     """The record's own text around the term."""
-    wanted = r"[\W_]*".join(map(re.escape, words(term))) or re.escape(term)
+    wanted = BETWEEN_WORDS.join(map(re.escape, words(term))) or re.escape(term)
     found = re.search(wanted, folded(text))
     # Folding can change a text's length, so find the prefix that folds to the match's offset.
     low, high = 0, len(text) if found else 0

@@ -12,6 +12,7 @@ ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0670
 # The vowel signs of Indic and South-East Asian scripts belong to their word, though `\w` leaves them out.
 SIGNS = "".join(char for char in map(chr, range(0x0900, 0x1800)) if unicodedata.category(char).startswith("M"))
 WORD = re.compile(rf"[\w{SIGNS}]+")
+BETWEEN_WORDS = rf"(?:_|[^\w{SIGNS}])*+"
 ASCII_WORDS = bytes(ord(char.lower() if char.isascii() and char.isalnum() else " ") for char in map(chr, range(256)))
 
 

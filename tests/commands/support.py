@@ -4,11 +4,17 @@ import contextlib
 import json
 import os
 import pty
+import re
 import select
+import sys
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
+from consumer.listener import Listener, Outgoing
+from consumer.reader import Mirror
 from consumer.sandbox import Server, SteamCall
-from tests.support import eventually
+from tests.support import eventually, free_port
 from tests.support.world import STREAM
 
 APPLY = ("reconcile", STREAM, "--apply", "--evidence", "INC-1")
@@ -119,8 +125,6 @@ def use_key(world, key):
 
 
 def attach(name):
-    import sys
-
     for descriptor in (0, 1, 2):
         os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
@@ -156,3 +160,32 @@ def steamcall_stream(world):
         world.stream.update(source="steamcall", url=server.url, api_key_file="api.key", project_id=steamcall.project_id)
         steamcall.write(10)
         yield steamcall
+
+
+def sections(page):
+    """The text under each second-level heading of a page of the docs."""
+    parts = re.split(r"^## (.+)\n", (Path(__file__).parents[2] / "docs" / page).read_text(), flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+def blocks(text, language):
+    """Its code blocks, for the world's stream."""
+    return re.findall(rf"^```{language}\n(.*?)^```", text.replace("search-cache", STREAM), re.MULTILINE | re.DOTALL)
+
+
+@contextlib.contextmanager
+def webhook(world, **settings):
+    """Adds the webhook `indexer`. Its receiver answers with `status`, which starts as 503."""
+    receiver, port = SimpleNamespace(status=503), free_port()
+    listener = Listener(f"127.0.0.1:{port}", lambda _: Outgoing(receiver.status), what="test", body_bytes_max=2**20)
+    (world.folder / "hook.secret").write_text("whsec_" + "c2VjcmV0" * 4)
+    world.config["webhooks"] = {
+        "indexer": {"url": f"http://127.0.0.1:{port}/", "secret_file": "hook.secret", **settings}
+    }
+    listener.start()
+    with contextlib.closing(listener):
+        yield receiver
+
+
+def reader(world, **options):
+    return Mirror(world.destination.url, schema=world.destination.settings.get("schema"), **options)

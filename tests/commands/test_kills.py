@@ -45,10 +45,18 @@ def die_at(moment, only_the_end):
     HttpLine.send, Sqlite.write, Postgres.write = send, mortal(Sqlite.write), mortal(Postgres.write)
 
 
+def test_a_kill_around_the_recovery_request_leaves_one_receipt(world):
+    kill_at_each_moment(world, only_the_end=True)
+
+
 @pytest.mark.both
+@pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("only_the_end", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_the_same_command_finishes_the_job_after_a_kill_at_each_step(world, only_the_end):
+def test_the_same_command_finishes_the_job_after_a_kill_at_each_step(world):
+    kill_at_each_moment(world, only_the_end=False)
+
+
+def kill_at_each_moment(world, only_the_end):
     before = halted(world, records=300)
     source, destination = world.qilbee.backup(), world.destination.backup()
     wanted = displaced_by(before, world.source.visible())

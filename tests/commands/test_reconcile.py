@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from consumer.engine import backoff
 from tests.commands.support import APPLY, CAUSES, displaced_by, exported, halted, loaded, lose_writes, on_a_terminal
 from tests.support import eventually
 from tests.support.world import STREAM
@@ -137,14 +138,17 @@ def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
+def retry_at_once():
+    backoff.delay = lambda *_: 0
+
+
 def test_a_source_that_goes_away_in_mid_scan_loses_no_row(world):
     before = halted(world, records=300)
     world.faults.add("/query", skip=1, drop="before", times=None)
-    assert "run the same command again" in world.run(*APPLY, code=1).err
+    assert "run the same command again" in world.run(*APPLY, code=1, before=retry_at_once).err
     assert world.state()[0] == "halted"
     kept = {row["record_id"] for row in exported(world)}
-    assert all(key in kept or world.mirror()[key] == text for key, text in list(before.items())[::10])
-    assert before.keys() <= world.mirror().keys() | kept
+    assert displaced_by(before, world.mirror()).keys() == kept
     world.faults.clear()
     world.run(*APPLY)
     assert world.mirror() == world.source.visible()

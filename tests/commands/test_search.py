@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from consumer.errors import Misconfigured
 from consumer.model import Record
-from consumer.reader import Mirror
 from consumer.store import open_database
 from consumer.store.records import Records
-from tests.commands.support import halted, loaded, on_a_terminal
+from tests.commands.support import halted, loaded, on_a_terminal, reader
 from tests.support.world import STREAM
 
 TEXTS = {
@@ -35,10 +34,6 @@ TEXTS = {
 DECOYS = ["358 and POL apart", "04 then 20", "京都の東", "don and t apart", "कातिब"]
 
 
-def reader(world, **options):
-    return Mirror(world.destination.url, schema=world.destination.settings.get("schema"), **options)
-
-
 def found(mirror, text, **filters):
     return [hit.record.record_id for hit in mirror.search(STREAM, text, **filters)]
 
@@ -52,7 +47,9 @@ def test_awkward_text_is_found_literally_and_snippets_show_it_unchanged(world):
     with reader(world) as mirror:
         assert {query: found(mirror, query) for query in TEXTS} == {query: [key] for query, key in ids.items()}
         assert mirror.search(STREAM, "東京")[0].snippet == TEXTS["東京"]
-        assert [found(mirror, text) for text in ("", "  ", "tick*", "ticket OR ubuntu", "text:open")] == [[]] * 5
+        assert [found(mirror, text) for text in ("", "  ", "tick*", "ticket OR ubuntu", "text:open", "open 🎉")] == [
+            []
+        ] * 6
         with pytest.raises(Misconfigured, match="over 1,000 characters"):
             found(mirror, "x" * 1001)
 

@@ -49,6 +49,17 @@ def test_init_finds_the_key_from_a_config_in_another_folder_or_in_the_environmen
     world.run("doctor", "--config", "env.toml", env=environment)
 
 
+def test_init_takes_the_closed_choices_of_a_scope_policy(world):
+    def narrow(answer):
+        policy = answer["credential"]["spec"]["scope_policy"]
+        policy.update(allow_unassigned_mission=False, visibilities=["private"])
+        policy.update(projects={"mode": "only", "ids": ["a", "b"]}, missions={"mode": "only", "ids": ["m"]})
+
+    world.faults.add("/identity", rewrite=narrow, times=None)
+    assert "no such scope" in init(world, *SCOPE, code=2)
+    assert list(init(world, "--agent", "x")["streams"]) == ["a-x-m-private", "b-x-m-private"]
+
+
 def test_init_never_overwrites(world):
     before = world.save().read_text()
     assert "never overwritten" in world.run("init", world.server.url, "--key-file", "api.key", *SCOPE, code=2).err

@@ -1,0 +1,150 @@
+"""The typed reader, and the recipes of docs/reading.md."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import psycopg
+import pytest
+from msgspec.structs import replace
+
+from consumer import Mirror, Stale
+from consumer.errors import Problem
+from consumer.sources.qilbeedb.wire import parse
+from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections, use_key
+from tests.support import eventually
+from tests.support.destinations import PASSWORD, SqliteFile
+from tests.support.processes import Process
+from tests.support.world import STREAM, World
+
+PAGE = sections("reading.md")
+NOBODY = 65534
+
+
+def reason(read, *arguments):
+    with pytest.raises(Stale) as raised:
+        read(STREAM, *arguments)
+    return raised.value.reason
+
+
+@pytest.mark.both
+def test_it_gets_and_iterates_whole_typed_records(world):
+    derived = world.source.derive([world.source.create(secondary="a", context="b", valid_until_millis=2**62)])
+    loaded(world, 450)
+    with reader(world) as mirror:
+        assert list(mirror.records(STREAM)) == [
+            replace(record, sources=list(record.sources)) for record in map(parse, world.source.visible().values())
+        ]
+        assert mirror.get(STREAM, derived).data["payload"]["content"]["primary"] == "Order more tea"
+        assert mirror.get(STREAM, "no\0such\udc80") is None
+        assert (mirror.status(STREAM).state, mirror.status(STREAM).records) == ("stopped", 452)
+        with pytest.raises(Problem, match=f"It holds: {STREAM}"):
+            mirror.get("other", derived)
+
+
+@pytest.mark.both
+def test_the_reader_and_the_plain_sql_refuse_the_same_streams(world):
+    [query] = blocks(PAGE["Plain SQL"], "sql")
+    before, now = halted(world), int(time.time() * 1000)
+    with reader(world) as mirror, reader(world, allow_stale=True) as anyway:
+        assert reason(mirror.get, "x") == reason(mirror.search, "x") == mirror.status(STREAM).reason
+        assert (len(list(anyway.records(STREAM))), world.rows(query, [0])) == (len(before), [])
+        world.run(*APPLY)
+        world.once()
+        assert len(world.rows(query, [now])) == len(list(mirror.records(STREAM))) == 42
+        with reader(world, verified_within=0, allow_stale=True) as exacting:
+            assert (reason(exacting.get, "x"), world.rows(query, [now + 3_600_000])) == ("not_verified", [])
+        use_key(world, "qdb1_unknown")
+        world.once(code=4)
+        assert (reason(mirror.get, "x"), world.rows(query, [0])) == ("unauthorized", [])
+
+
+def test_a_stream_that_has_not_loaded_does_not_pass_for_an_empty_one(world):
+    world.once(code=1)
+    with reader(world) as mirror:
+        assert reason(mirror.search, "tea") == "not_loaded"
+
+
+def test_a_loop_that_a_repair_overtakes_is_told(world):
+    loaded(world, 250)
+    with reader(world) as mirror:
+        next(records := mirror.records(STREAM))
+        world.run(*APPLY)
+        assert reason(lambda _: list(records)) == "reconciling"
+
+
+def test_importing_it_is_light():
+    heavy = ("httpx", "pydantic", "click", "rich", "psycopg", "sqlite_utils", "asyncio")
+    script = f"import sys; from consumer import Mirror; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.both
+def test_the_views_have_the_documented_columns(world):
+    loaded(world, 1)
+    listing = {
+        "sqlite": "SELECT name FROM pragma_table_info(?)",
+        "postgres": "SELECT attname::text FROM pg_attribute WHERE attrelid = ?::regclass ORDER BY attnum",
+    }[world.destination.kind]
+    views = [re.findall(r"`(\w+)`", line) for line in PAGE["Views"].splitlines() if line.startswith("| `")]
+    assert len(views) == 4
+    for view, *columns in views:
+        assert [name for (name,) in world.rows(listing, [view])] == columns
+
+
+def read_as(user, scripts):
+    if user:
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    for script in scripts:
+        exec(script, {})
+    sys.exit(0)
+
+
+@pytest.mark.parametrize("user", [None, NOBODY], ids=["owner", "group"])
+def test_the_read_only_recipes_work_with_the_worker_up_stopped_or_killed(user):
+    if user and os.geteuid():
+        pytest.skip("becoming another user needs root")
+    scripts = blocks(PAGE["Plain SQL"] + PAGE["The typed reader"], "python")
+    # Not under pytest's own folder, which other users cannot enter.
+    with tempfile.TemporaryDirectory() as name, closing(World(Path(name), SqliteFile(Path(name)))) as world:
+
+        def read():
+            return Process(world.folder, [], before=partial(read_as, user, scripts)).wait()
+
+        tea = world.source.create("Tea is sold out", tags=["stock"])
+        world.once()
+        if user:
+            assert read().code == 1
+            [recipe] = blocks(PAGE["Admitting a group"], "sh")
+            subprocess.run(["sh", "-ec", recipe.replace("readers", str(user))], cwd=name, check=True)
+        for count, end in enumerate((Process.stop, Process.kill), 2):
+            world.source.create("Coffee")
+            daemon = world.start()
+            eventually(lambda: world.checkpoint() == world.source.tip)
+            up = read()
+            end(daemon)
+            for done in (up, read()):
+                assert done.out == f"{count}\n{tea} Tea is sold out\n", done.err
+
+
+@pytest.mark.postgres
+def test_a_role_with_the_documented_grants_can_read_and_not_write(world):
+    loaded(world, 3)
+    place, [grants] = world.destination, blocks(PAGE["Admitting a group"], "sql")
+    role = f"reader_{place.schema}"
+    place.cluster.admin(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'")
+    place.cluster.admin(grants.replace("mirror", place.schema).replace("readers", role))
+    url = place.url.replace("worker", role)
+    with Mirror(url, schema=place.schema) as mirror, psycopg.connect(url) as db:
+        assert len(list(mirror.records(STREAM))) == 3
+        assert db.execute(f"SELECT count(*) FROM {place.schema}.memories").fetchall() == [(3,)]
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            db.execute(f"DELETE FROM {place.schema}.witness_records")

@@ -1,0 +1,208 @@
+"""Each section of the runbook, run against the trouble that it is for.
+
+A scene causes the trouble and yields. It is resumed at the section's comment line, to do what that tells a person to.
+"""
+
+import os
+import re
+import shlex
+import signal
+
+import pytest
+
+from consumer.engine import drop
+from consumer.reasons import BLOCKS, HALTS
+from tests.commands import support
+from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, use_key, webhook
+from tests.support import eventually
+from tests.support.world import STREAM
+
+RUNBOOK = sections("runbook.md")
+ALERTS = {"Halted", "Blocked", "Worker down", "Not verified", "Backlog growing", "Outbox stuck"}
+
+
+def halt(reason):
+    def scene(world):
+        halted(world, reason)
+        yield
+
+    return scene
+
+
+def recovery_required(world):
+    with steamcall_stream(world) as steamcall:
+        world.once()
+        steamcall.write(5)
+        steamcall.expire_events()
+        world.once(code=3)
+        yield
+
+
+def reconciling(world):
+    loaded(world)
+    world.faults.add("/query", status=401)
+    world.run(*APPLY, code=4)
+    yield
+
+
+def die_in_mid_drop():
+    drop.remove_some = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+
+def dropping(world):
+    loaded(world)
+    world.run("drop", STREAM, "--yes", before=die_in_mid_drop, code=-signal.SIGKILL)
+    assert "consumer drop" in world.run(*APPLY, code=3).err
+    world.run("resume", STREAM, code=3)
+    yield
+
+
+def fault(route, code, /, **effects):
+    def scene(world):
+        loaded(world)
+        world.source.write(5, "creates")
+        world.faults.add(route, times=None, **effects)
+        if code:
+            world.once(code=code)
+        yield
+        world.faults.clear()
+        yield
+
+    return scene
+
+
+def storage_inconsistency(world):
+    world.faults.add("/audit", code="storage_inconsistency", times=None)
+    yield from fault("/diagnose", 3, code="storage_inconsistency")(world)
+
+
+def handler_failed(world):
+    world.stream["handler"] = "mine:apply"
+    (world.folder / "mine.py").write_text("def apply(batch, db):\n    raise ValueError('a bug')\n")
+    world.source.write(5, "creates")
+    world.once(code=3)
+    yield
+    (world.folder / "mine.py").write_text("def apply(batch, db):\n    pass\n")
+    yield
+
+
+def wrong_key(key_of, code=4):
+    def scene(world):
+        loaded(world)
+        use_key(world, key_of(world.qilbee))
+        world.once(code=code)
+        yield
+        use_key(world, world.qilbee.key)
+        yield
+
+    return scene
+
+
+def restored_keys(world):
+    loaded(world)
+    backup = world.qilbee.backup()
+    use_key(world, world.qilbee.issue_key())
+    world.restore(backup)
+    world.once(code=4)
+    yield
+    use_key(world, world.qilbee.issue_key())
+    yield
+
+
+def binding_changed(world):
+    loaded(world)
+    world.stream["scope"]["agent_id"] = "porter"
+    world.once(code=4)
+    yield
+    world.stream["scope"]["agent_id"] = "clerk"
+    yield
+
+
+def unsupported_server(world):
+    loaded(world)
+    method = world.qilbee.routes.pop(route := "/api/v2/memory/consumers/diagnose")
+    world.once(code=4)
+    yield
+    world.qilbee.routes[route] = method
+    yield
+
+
+def outbox_full(world):
+    with webhook(world, outbox_records_max=5) as receiver:
+        world.source.write(10, "creates")
+        daemon = world.start()
+        eventually(lambda: world.source.create() and world.state() == ("blocked", "outbox_full"), every=0.2)
+        daemon.stop()
+        yield
+        receiver.status = 204
+        yield
+
+
+def behind(world):
+    loaded(world)
+    world.source.write(5, "creates")
+    yield
+
+
+def restored_mirror(world):
+    loaded(world)
+    backup = world.destination.backup()
+    loaded(world)
+    world.destination.restore(backup)
+    yield
+
+
+def someone_s_checkpoint(world):
+    support.witness_missing(world)
+    yield
+
+
+def no_journal(world):
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    with world.source.unjournaled():
+        world.source.create()
+    yield
+
+
+SCENES = {
+    **{reason: halt(reason) for reason in support.CAUSES},
+    **{scene.__name__: scene for scene in (recovery_required, reconciling, dropping, storage_inconsistency)},
+    **{scene.__name__: scene for scene in (handler_failed, binding_changed, unsupported_server, outbox_full)},
+    "protocol_violation": fault("/changes", 3, rewrite=lambda answer: answer["page"]["changes"].reverse()),
+    "unauthorized": restored_keys,
+    "identity_mismatch": wrong_key(lambda qilbee: qilbee.issue_key(tenant="other")),
+    "Halted": halt("history_incompatible"),
+    "Blocked": restored_keys,
+    "Outbox stuck": outbox_full,
+    "Worker down": wrong_key(lambda _: "", code=2),
+    "Not verified": fault("", None, status=502),
+    "Backlog growing": behind,
+    "Backing up the mirror": restored_mirror,
+    "Upgrading": behind,
+    "Moving from the vendor's Python consumer": someone_s_checkpoint,
+    "Arriving with a version 1 checkpoint": no_journal,
+}
+
+
+def test_every_reason_and_alert_has_a_section():
+    assert HALTS.keys() | BLOCKS.keys() | ALERTS <= RUNBOOK.keys()
+
+
+@pytest.mark.parametrize("heading", RUNBOOK)
+def test_a_section_s_commands_lead_back_to_a_sound_mirror(world, heading):
+    next(scene := SCENES[heading](world))
+    if heading in HALTS | BLOCKS:
+        assert world.state()[1] == heading
+    [script] = blocks(RUNBOOK[heading], "sh")
+    for line in script.splitlines():
+        if words := shlex.split(line, comments=True):
+            exits = re.search(r"# exits (\d)", line)
+            world.run(*words[1:], code=int(exits[1]) if exits else 0)
+        else:
+            next(scene)
+    if heading == "dropping":
+        assert world.rows("SELECT 1 FROM witness_records UNION SELECT 1 FROM witness_streams") == []
+    else:
+        world.once()
+        assert world.rows("SELECT 1 FROM coverage_gaps") or world.mirror() == world.source.visible()
+    scene.close()
