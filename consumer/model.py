@@ -122,6 +122,7 @@ class Step(Struct):
     removals: Sequence[Removal] = ()
     changes: Sequence[Change] = ()
     unsettled: Mapping[str, Unsettled | None] = field(default_factory=dict)  # None settles a read
+    absent: Sequence[Removal] = ()  # named by an event and gone, with no row to remove
     erased: Sequence[str] = ()  # deleted at the source, so no displaced copy may stay
     seen: Sequence[str] = ()  # event ids to remember, where the source may repeat them
     gaps: Sequence[Gap] = ()

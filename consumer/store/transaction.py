@@ -21,7 +21,7 @@ class Effect(Protocol):
     def apply(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None: ...
 
     def restate(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None:
-        """Records that did not change, for whoever outside the database may not have them."""
+        """What did not change in the mirror, for whoever outside the database may not know it."""
 
     def announce(
         self, sql: Sql, stream_id: int, stream: str, kind: str, detail: Mapping[str, Any], now_millis: int
@@ -55,6 +55,8 @@ class Transaction:
         moved = self._write(step.puts, step.removals, step.changes)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
+        # Before the destination was restored to this point, it may have sent these on.
+        self.restate((), step.absent)
         self.records.note(step.unsettled)
         self.records.delete("witness_displaced", step.erased)
         if step.seen:
@@ -71,9 +73,9 @@ class Transaction:
         for orphans in derived.orphans(self.records, list(moved), ids):
             self._write((), [Removal(record_id, "source_changed") for record_id in orphans], ())
 
-    def restate(self, records: Sequence[Record]) -> None:
-        for effect in self._effects if records else ():
-            effect.restate(self.sql, self._id, self._batch(records, (), ()), self.now_millis)
+    def restate(self, records: Sequence[Record], removals: Sequence[Removal] = ()) -> None:
+        for effect in self._effects if records or removals else ():
+            effect.restate(self.sql, self._id, self._batch(records, removals, ()), self.now_millis)
 
     def extend_trail(self) -> None:
         if self.progress.witness:

@@ -212,6 +212,8 @@ class QilbeeWorld(World):
         ours, theirs = self.oracle.stored(), self.source.visible()
         if ours != theirs:
             return f"the mirror differs: {sorted(set(ours.items()) ^ set(theirs.items()))[:2]}"
+        if self.happened >= {"restore", "our restore"}:  # restoring both sides can leave no trace of what was sent
+            return ""
         cached = self.receiver and {key: record for key, (_, record) in self.receiver.cache.items()}
         if self.receiver and cached != {key: json.loads(text) for key, text in theirs.items()}:
             return f"the receiver differs: {sorted(cached.keys() ^ theirs.keys())[:3]}"

@@ -38,6 +38,7 @@ def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
             for key in settling.stored_notes | settling.notes
             if settling.notes.get(key) is not settling.stored_notes.get(key)
         },
+        absent=[removal for key, removal in settling.absent.items() if key not in settling.puts],
         erased=settling.erased,
     )
 
@@ -53,6 +54,7 @@ class Settling:
         self._revisions = {key: held.revision for key, held in self._stored.items()}
         self.puts: dict[str, Record] = {}
         self.removals: dict[str, Removal] = {}
+        self.absent: dict[str, Removal] = {}
         self.erased: list[str] = []
         self._horizon = 0
 
@@ -117,7 +119,8 @@ class Settling:
         if record is None:
             expiry = self._expiry(key)
             expired = expiry is not None and expiry <= evaluated_at
-            self._remove(key, "expired" if expired else "hidden")
+            if held is not None or not note or note.alive:
+                self._remove(key, "expired" if expired else "hidden")
             if note or not expired or prompt > last:
                 self.notes[key] = Unsettled(False, max(prompt, last), call.before, self._horizon, evaluated_at)
             return note is not None and not note.alive
@@ -155,8 +158,7 @@ class Settling:
     def _remove(self, key: str, reason: RemovalReason) -> None:
         self.puts.pop(key, None)
         self._revisions.pop(key, None)
-        if key in self._stored and (reason == "deleted" or key not in self.removals):
-            self.removals[key] = Removal(key, reason)
+        (self.removals if key in self._stored else self.absent)[key] = Removal(key, reason)
 
 
 def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
