@@ -33,7 +33,11 @@ class CannotStart(click.ClickException):
 @click.option("--ops-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="Goes into the config.")
 @click.pass_context
 def sandbox(context: click.Context, /, directory: Path | None, **options: Any) -> None:
-    """Serve stand-in sources on loopback, to rehearse against."""
+    """Serve stand-in sources on loopback, to rehearse against.
+
+    \b
+    Example: consumer sandbox --source both --rate 10
+    """
     context.meta["sandbox.directory"] = directory = directory or Path("sandbox")
     if context.invoked_subcommand:
         return

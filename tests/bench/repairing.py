@@ -12,6 +12,13 @@ def quickest(rig, *arguments):
     return min(rig.command(*arguments).seconds for _ in range(3))
 
 
+def rare_search(rig):
+    rig.write(5, "creates", chinese=True)
+    rig.once()
+    [(text,)] = rig.mirror().execute("SELECT text FROM witness_records ORDER BY id DESC LIMIT 1")
+    return ["search", STREAM, text[:3]]
+
+
 def repair():
     with Rig(blank=True) as rig:
         rig.write(RECORDS - 4000, "creates")
@@ -30,16 +37,9 @@ def repair():
         with Rig() as small:
             small.write(1000, "creates")
             small.once()
-            for arguments in (["status"], ["search", STREAM, "一"]):
-                for each in (small, rig) if arguments[0] == "search" else ():
-                    each.write(5, "creates", chinese=True)
-                    each.once()
-                    [(text,)] = each.mirror().execute("SELECT text FROM witness_records ORDER BY id DESC LIMIT 1")
-                    each.term = [text[:3]]
-                little, much = (quickest(each, *arguments[:2], *getattr(each, "term", [])) for each in (small, rig))
-                report(
-                    f"  {arguments[0]}, against 1,000 records", f"{much / little:.2f}x", f"{much:.2f} s; target 1.5x"
-                )
+            for what, arguments in (("status", lambda _: ["status"]), ("a selective search", rare_search)):
+                little, much = (quickest(each, *arguments(each)) for each in (small, rig))
+                report(f"  {what}, against 1,000 records", f"{much / little:.2f}x", f"{much:.2f} s; target 1.5x")
         report("  audit", f"{RECORDS / rig.command('audit', STREAM).seconds:,.0f}/s")
 
 
@@ -56,13 +56,13 @@ def reader():
     with Rig() as rig:
         rig.write(100_000, "creates")
         rig.once()
-        with Mirror(rig.folder / "mirror.db", STREAM) as mirror:
+        with Mirror(rig.folder / "mirror.db") as mirror:
             started = time.perf_counter()
-            ids = [record.record_id for record in mirror]
+            ids = [record.record_id for record in mirror.records(STREAM)]
             report("Reader: iterating", f"{len(ids) / (time.perf_counter() - started):,.0f}/s")
             started = time.perf_counter()
-            assert all(mirror.get(key) for key in ids[::10])
+            assert all(mirror.get(STREAM, key) for key in ids[::10])
             report("Reader: get", f"{len(ids) / 10 / (time.perf_counter() - started):,.0f}/s")
             started = time.perf_counter()
-            assert mirror.search("the")
+            assert mirror.search(STREAM, "the")
             report("Reader: a word that most of 100,000 records hold", f"{time.perf_counter() - started:.2f} s")
