@@ -1,6 +1,6 @@
 """The values that pass between a source, the engine, the store and a user's handler. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
@@ -76,6 +76,7 @@ class Batch(Struct, frozen=True):
 
 
 class Rows(Protocol):
+    def __iter__(self) -> Iterator[tuple[Any, ...]]: ...
     def fetchone(self) -> tuple[Any, ...] | None: ...
     def fetchall(self) -> list[tuple[Any, ...]]: ...
 

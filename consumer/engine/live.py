@@ -31,6 +31,7 @@ class Live:
     progress: Progress = field(default_factory=Progress)
     changes_applied: int = 0  # by this process
     commits: int = 0
+    effects: tuple[str, ...] = ()
     on_change: Callable[["Live"], None] = lambda live: None
 
     def enter(self, state: str, reason: str | None = None, message: str | None = None) -> None:
@@ -44,4 +45,6 @@ class Live:
     def report(self) -> Report:
         """Unknown is not zero: out of touch, there are no figures."""
         figures = (self.pending, self.lag_seconds) if self.state in IN_TOUCH else (None, None)
-        return Report(self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction)
+        return Report(
+            self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction, self.effects
+        )

@@ -27,6 +27,7 @@ class Site:
         self.runtime, self.database = runtime, database
         self.writes = runtime.lane("destination writes", database.writers)
         self.scan_room = asyncio.Semaphore(SCAN_PAGES_HELD_MAX)
+        self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
         self._reads = runtime.lane("destination reads", READERS)
 
     def now_millis(self) -> int:
@@ -52,7 +53,7 @@ class Site:
 class Seat:
     def __init__(self, site: Site, name: str, effects: Sequence[Effect] = ()) -> None:
         self.site, self.name, self.effects = site, name, effects
-        self.live = Live(name)
+        self.live = Live(name, effects=tuple(effect.name for effect in effects))
         self.changed = Signal()
         self.id = 0
         self.writer: Writer | None = None
@@ -126,3 +127,4 @@ class Seat:
             self.live.progress = self.writer.progress
         self._turn.release()
         self.changed.notify()
+        self.site.on_written(self.name)

@@ -15,6 +15,8 @@ from consumer.store.streams import Counts, Halted, Progress
 class Effect(Protocol):
     """Something that happens in the same transaction as the mirror's own writes."""
 
+    name: str
+
     def admit(self, sql: Sql, stream_id: int) -> None:
         """Raises `Blocked` while there is no room for another batch."""
 
@@ -42,6 +44,7 @@ class Transaction:
         self.sql, self.progress, self.now_millis = sql, progress, now_millis
         self.records = Records(sql, stream_id)
         self._id, self._name, self._effects = stream_id, name, effects
+        self._admitted = False
 
     def update(self, **fields: Any) -> None:
         self.progress = replace(self.progress, **fields)
@@ -100,7 +103,8 @@ class Transaction:
         put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
         if batch.reason == "correction":
             history.displace(self.sql, self._id, batch.epoch, self.now_millis, puts=put_ids, removals=removed_ids)
-        else:
+        elif not self._admitted:  # once, or a page that reaches the bound could refuse its own later batches
+            self._admitted = True
             for effect in self._effects:
                 effect.admit(self.sql, self._id)
         moved = self.records.remove(put_ids + removed_ids)
