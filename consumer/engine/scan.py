@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaitable[None]]) -> None:
     """Hands `take` the differences between source and mirror, in order."""
-    room, signal, pace = stream.site.scan_room, Signal(), Pace(*PART_RECORDS)
+    room, signal, pace = stream.site.scan_rooms[stream.source.server], Signal(), Pace(*PART_RECORDS)
     fetched: list[ScanPage] = []
     held = 0
 

@@ -1,6 +1,7 @@
 """A stream's place in the destination, as coroutines use it."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -26,7 +27,8 @@ class Site:
     def __init__(self, runtime: Runtime, database: Database) -> None:
         self.runtime, self.database = runtime, database
         self.writes = runtime.lane("destination writes", database.writers)
-        self.scan_room = asyncio.Semaphore(SCAN_PAGES_HELD_MAX)
+        # By server, so that one that hangs cannot take the room of the others.
+        self.scan_rooms = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(SCAN_PAGES_HELD_MAX))
         self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
         self._reads = runtime.lane("destination reads", READERS)
 

@@ -48,19 +48,19 @@ def loading():
 
 
 def growth():
-    small_rate, small, _ = catch_up(100_000)
-    with Rig() as rig:
-        rig.write(1_000_000)
-        large = rig.once()
-        rig.write(100_000)
-        later = rig.once()
-        rig.check()
-    for what, count, run in (("1,000,000", 1_000_000, large), ("100,000 more into that mirror", 100_000, later)):
-        rate, memory = count / run.seconds, run.megabytes / small.megabytes - 1
-        report(f"Catching up on {what}", f"{rate:,.0f}/s", run.cost())
-        report(
-            "  against 100,000 into an empty one", f"{rate / small_rate:.0%}", f"memory {memory:+.0%}; target 60%, +10%"
-        )
+    runs = {}
+    for size in (100_000, 1_000_000):
+        with Rig() as rig:
+            for what, count in (("backlog", size), ("mirror", 100_000)):
+                rig.write(count)
+                run = rig.once()
+                runs[what, size] = count / run.seconds, run
+            rig.check()
+    for what, title in (("backlog", "Catching up on 1,000,000"), ("mirror", "100,000 more into that mirror")):
+        (small_rate, small), (rate, run) = runs[what, 100_000], runs[what, 1_000_000]
+        report(title, f"{rate:,.0f}/s", run.cost())
+        note = f"of {small_rate:,.0f}/s; memory {run.megabytes / small.megabytes - 1:+.0%}; target 60%, +10%"
+        report(f"  against a {what} a tenth the size", f"{rate / small_rate:.0%}", note)
 
 
 def keeping_up():
