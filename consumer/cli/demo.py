@@ -10,7 +10,7 @@ from consumer.cli.output import say
 from consumer.demo.story import play
 from consumer.errors import Problem
 
-PAUSE_SECONDS = 0.5
+PAUSE_SECONDS = 0.4
 
 
 class Terminal:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+from consumer.engine import backoff
 from consumer.listener import Listener, Outgoing
 from consumer.reader import Mirror
 from consumer.sandbox import Server, SteamCall
@@ -118,6 +119,10 @@ def displaced_by(before, after):
         for key in before.keys() | after.keys()
         if before.get(key) != after.get(key)
     }
+
+
+def retry_at_once():
+    backoff.delay = lambda *_, **__: 0
 
 
 def use_key(world, key):

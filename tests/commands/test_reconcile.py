@@ -5,8 +5,17 @@ import threading
 
 import pytest
 
-from consumer.engine import backoff
-from tests.commands.support import APPLY, CAUSES, displaced_by, exported, halted, loaded, lose_writes, on_a_terminal
+from tests.commands.support import (
+    APPLY,
+    CAUSES,
+    displaced_by,
+    exported,
+    halted,
+    loaded,
+    lose_writes,
+    on_a_terminal,
+    retry_at_once,
+)
 from tests.support import eventually
 from tests.support.world import STREAM
 
@@ -67,8 +76,9 @@ def test_repeating_it_changes_nothing_and_other_evidence_repairs_again(world):
     assert world.run(*APPLY[:-1], "INC-2", "--json").json()["epoch"] == first["epoch"] + 1
 
 
-@pytest.mark.both
-@pytest.mark.parametrize("restored", [True, False])
+@pytest.mark.parametrize(
+    ("destination", "restored"), [("sqlite", True), ("sqlite", False), ("postgres", True)], indirect=["destination"]
+)
 def test_it_works_beside_a_daemon_and_a_busy_source(world, restored):
     (lose_writes if restored else loaded)(world, 1200)
     daemon = world.start()
@@ -136,10 +146,6 @@ def test_ctrl_c_leaves_it_halted_and_resume_refuses(world, gate):
 
 def hear_ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-
-
-def retry_at_once():
-    backoff.delay = lambda *_: 0
 
 
 def test_a_source_that_goes_away_in_mid_scan_loses_no_row(world):

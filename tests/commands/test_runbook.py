@@ -63,7 +63,7 @@ def fault(route, code, /, **effects):
         world.source.write(5, "creates")
         world.faults.add(route, times=None, **effects)
         if code:
-            world.once(code=code)
+            world.once(code=code, before=support.retry_at_once)
         yield
         world.faults.clear()
         yield
@@ -80,7 +80,7 @@ def handler_failed(world):
     world.stream["handler"] = "mine:apply"
     (world.folder / "mine.py").write_text("def apply(batch, db):\n    raise ValueError('a bug')\n")
     world.source.write(5, "creates")
-    world.once(code=3)
+    world.once(code=3, before=support.retry_at_once)
     yield
     (world.folder / "mine.py").write_text("def apply(batch, db):\n    pass\n")
     yield
