@@ -35,7 +35,7 @@ class Postgres:
     writers = 8  # with the readers, the roster and the locks: under 20 connections
 
     def __init__(self, url: str, access: Access, schema_name: str | None) -> None:
-        self._parameters = CONNECTION_DEFAULTS | parsed(url) | {"client_encoding": "utf8"}
+        self._parameters: dict[str, Any] = CONNECTION_DEFAULTS | parsed(url) | {"client_encoding": "utf8"}
         self.label = label_of(self._parameters)
         self._opened = False
         self._idle: list[Connection] = []
