@@ -43,7 +43,9 @@ def show(found: dict[str, Any]) -> None:
     if fork := found.get("fork"):
         survivor = f"{cell(fork['survives'])}, applied at {fork['survives_at']}"
         say(f"The last position known to survive: {'none' if fork['survives'] is None else survivor}.")
-        say(f"Applied positions lost: at least {fork['lost_at_least']:,}, at most {fork['lost_at_most']:,}.")
+        least, most = fork["lost_at_least"], fork["lost_at_most"]
+        lost = f"{most:,}" if least == most else f"at least {least:,}, at most {most:,}"
+        say(f"Applied positions lost: {lost}.")
     print_gaps(found)
     for limit in found["limits"]:
         say(limit)
