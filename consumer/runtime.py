@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
-SWITCH_SECONDS = 0.001
+SWITCH_SECONDS = 0.0005
 """For `sys.setswitchinterval`. By default a thread back from its socket may wait 5 ms for the interpreter."""
 
 

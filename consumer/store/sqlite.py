@@ -137,6 +137,8 @@ class Sqlite:
         try:
             with contextlib.suppress(FileExistsError):  # SQLite gives its other files this one's mode
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            if not self._path.stat().st_size:  # as any client leaves behind that looked before there was a mirror
+                self._path.chmod(0o600)
         except OSError as error:
             raise self._unusable(error.strerror) from None
         if not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):

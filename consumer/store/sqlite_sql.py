@@ -33,12 +33,17 @@ DIALECT = Dialect(
 migrations = sqlite_utils.Migrations("witness-consumer")
 
 
+def storage(table: schema.Table) -> str:
+    """Short rows live in their key's tree, which saves a page for each that is read or written."""
+    return " WITHOUT ROWID" if table.name in ("witness_unsettled", "witness_links", "witness_seen") else ""
+
+
 @migrations()
 def initial(db: sqlite_utils.Database) -> None:
     types = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
     for table in schema.TABLES:
         columns = {name: types[kind] for name, kind in table.typed_columns().items()}
-        db.table(table.name).create(columns, pk=table.key)
+        db.execute(db.create_table_sql(table.name, columns, pk=table.key).rstrip("; \n") + storage(table))
         for statement in table.index_statements():
             db.execute(statement)
     db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
@@ -61,15 +66,15 @@ class Connection:
         return self._execute(statement, params).fetchall()
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        head, row, done = (
-            f"INSERT INTO {table} ({', '.join(columns)}) VALUES ",
-            ",".join("?" * len(columns)),
-            0,
-        )
+        done = 0
         for size in ROWS_PER_INSERT:
             while len(rows) - done >= size:
-                values = list(chain.from_iterable(rows[done : done + size]))
-                self.db.execute(head + ",".join([f"({row})"] * size), values)
+                names, values = list(columns), list(chain.from_iterable(rows[done : done + size]))
+                for at in reversed(range(len(names))):  # the driver is slow to bind None
+                    if values[at] is None and values[at :: len(names)].count(None) == size:
+                        del values[at :: len(names)], names[at]
+                row = f"({','.join('?' * len(names))})"
+                self.db.execute(f"INSERT INTO {table} ({', '.join(names)}) VALUES {','.join([row] * size)}", values)
                 done += size
 
     def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -4,14 +4,14 @@ import re
 import unicodedata
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
-UNSPACED = re.compile(
-    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
-    "\U00020000-\U000323af])"
+UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\U00020000-\U000323af"
 )
 ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\u0670]")  # with Hebrew and Arabic points
 # The vowel signs of Indic and South-East Asian scripts belong to their word, though `\w` leaves them out.
 SIGNS = "".join(char for char in map(chr, range(0x0900, 0x1800)) if unicodedata.category(char).startswith("M"))
-WORD = re.compile(rf"[\w{SIGNS}]+")
+# Each character of an unspaced script is a word, so that a phrase query finds any run of them.
+WORD = re.compile(rf"[{UNSPACED}](?<=[\w{SIGNS}])|(?:[^\W_{UNSPACED}]+|[{SIGNS}](?<![{UNSPACED}]))+")
 BETWEEN_WORDS = rf"(?:_|[^\w{SIGNS}])*+"
 ASCII_WORDS = bytes(ord(char.lower() if char.isascii() and char.isalnum() else " ") for char in map(chr, range(256)))
 
@@ -24,15 +24,10 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFC", plain).casefold()
 
 
-def spaced(text: str) -> str:
-    """Folded, with each character of an unspaced script as a word: a phrase query then finds any run."""
-    return " ".join(UNSPACED.split(folded(text)))
-
-
 def words(text: str) -> list[str]:
     if text.isascii():
         return text.encode().translate(ASCII_WORDS).decode().split()
-    return WORD.findall(spaced(text).replace("_", " "))
+    return WORD.findall(folded(text))
 
 
 def search_text(text: str, more_text: str | None) -> str | None:

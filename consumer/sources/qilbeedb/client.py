@@ -79,9 +79,9 @@ class Client:
             found = [None if text == "null" else wire.parse(text) for text in texts]
         named = [record.record_id if record else key for key, record in zip(ids, found, strict=False)]
         checks.require([e.record_id for e in entries] == ids == named, "a batch read answers for other ids")
-        self.reads.answered(len(found) - found.count(None), len(response.body))
+        self.reads.answered(len(found) - found.count(None), weight(response))
         span = Span(asked_at, response.answered_at)
-        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, len(response.body), span)
+        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, weight(response), span)
 
     async def query(self, after: str | None) -> tuple[list[Record], str | None, Span]:
         """The next records in id order, and the last id scanned, which is None at the end."""
@@ -97,7 +97,7 @@ class Client:
         with self.api.decoding("query", response):
             records = [wire.parse(str(raw, "utf-8")) for raw in answer.page.records]
         checks.check_listing(records, after, answer.page.next_after)
-        self._scans.answered(len(records), len(response.body))
+        self._scans.answered(len(records), weight(response))
         return records, answer.page.next_after, Span(asked_at, response.answered_at)
 
     def command(self, current: Checkpoint | None, cursor: Cursor, **more: str) -> dict[str, Any]:
@@ -142,3 +142,8 @@ class Client:
         if asked == 1:
             raise checks.violation(f"even one record is too much to read. {error.message.rstrip('.')}")
         portion.refused(asked)
+
+
+def weight(response: Response) -> int:
+    """Text beyond ASCII takes about twice the memory, once it is held as strings."""
+    return len(response.body) * (1 if response.body.isascii() else 2)

@@ -99,7 +99,7 @@ class Feed:
             notes = await self._follower.look(lambda mirror: mirror.unsettled(ids))
             shown = {key for key, note in notes.items() if note.before >= events[key].cursor.sequence}
         # Two reads of one record are never in flight together, so they are applied in the order made.
-        stale = [latest[key] for key in events.keys() & latest if not latest[key].covers(events[key].cursor.sequence)]
+        stale = [call for key, e in events.items() if (call := latest.get(key)) and not call.covers(e.cursor.sequence)]
         await self._signal.until(lambda: all(call.answer for call in stale))
         page, wanted = Page(entries, events), []
         for key, entry in events.items():
@@ -180,7 +180,8 @@ class Feed:
             for page in self._applying:
                 self._reads.release(page)
             self._guest.pages_held -= len(self._applying)
-            self._applying, self._stored = [], self._taken
+            self._applying.clear()  # in place, since the engine still holds the list
+            self._stored = self._taken
             self._signal.notify()
 
     def _held(self) -> int:

@@ -27,7 +27,7 @@ class Portion:
 
     def __init__(self, most: int) -> None:
         self.work = self._most = most
-        self.record_bytes = ANSWER_BYTES / 100  # a guess, until an answer says
+        self.record_bytes = ANSWER_BYTES / 32  # a guess, until an answer says
 
     def records(self, bytes_max: int = ANSWER_BYTES) -> int:
         return max(1, int(bytes_max / self.record_bytes))
@@ -35,7 +35,7 @@ class Portion:
     def answered(self, records: int, size: int) -> None:
         self.work = min(self._most, self.work + self.work // 16 + 1)
         if records:
-            self.record_bytes = max(size / records, self.record_bytes / 8)
+            self.record_bytes = max(size / records, self.record_bytes / 32)
 
     def refused(self, asked: int) -> None:
         self.work = max(1, min(self.work, asked // 2))

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from consumer.errors import Diverged, Doubt, Waiting
 from consumer.network import Response
+from consumer.runtime import monotonic
 from consumer.sources.qilbeedb.client import Client, Span
 from consumer.sources.qilbeedb.wire import Cursor, Diagnostics
 
 LATE_SECONDS = 3
+KEY_SECONDS = 0.25
 
 
 def tip_of(seen: Diagnostics) -> Cursor:
@@ -20,6 +22,7 @@ def tip_of(seen: Diagnostics) -> Cursor:
 class Horizon:
     def __init__(self, client: Client, tip: Cursor) -> None:
         self._client, self.tip = client, tip
+        self._key_due = 0.0
         self._turn = asyncio.Lock()
 
     @classmethod
@@ -29,8 +32,10 @@ class Horizon:
     async def advance(self, reads: Sequence[Span] = ()) -> Diagnostics:
         """Afterwards `tip` covers what these reads showed."""
         async with self._turn:
-            if self._client.api.key.changed():
-                raise Doubt("The key has changed, so its identity is checked again.")
+            if monotonic() >= self._key_due:
+                self._key_due = monotonic() + KEY_SECONDS
+                if self._client.api.key.changed():
+                    raise Doubt("The key has changed, so its identity is checked again.")
             seen, response = await self._client.diagnose(self.tip)
             if seen.witness_status != "compatible":
                 raise Diverged(
