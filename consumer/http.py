@@ -87,7 +87,7 @@ class HttpLine:
             )
             self._open, self._chunks = answer, answer.iter_raw()
             body = b"" if request.streamed and answer.status_code == 200 else self._whole_body()
-        return Response(answer.status_code, dict(answer.headers), body, self._reopened_at, time.monotonic())
+        return Response(answer.status_code, dict(answer.headers.items()), body, self._reopened_at, time.monotonic())
 
     def receive(self) -> bytes:
         with self._guarded(None):

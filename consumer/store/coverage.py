@@ -26,5 +26,5 @@ def add_seen(sql: Sql, stream_id: int, event_ids: Sequence[str], now_millis: int
         "DELETE FROM witness_seen WHERE stream_id = ? AND at_millis < ?",
         [stream_id, now_millis - SEEN_MILLIS],
     )
-    rows = [(stream_id, event_id, now_millis) for event_id in event_ids]
+    rows = [(stream_id, event_id, now_millis) for event_id in sorted(event_ids)]
     sql.insert("witness_seen", ("stream_id", "event_id", "at_millis"), rows)

@@ -1,6 +1,7 @@
 """One stream's records, and the notes kept about them, inside one transaction."""
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -94,7 +95,8 @@ class Records:
     def add(self, records: Sequence[Record]) -> None:
         if not records:
             return
-        stream_id = self.stream_id
+        # In id order, so that each page of the index is visited once.
+        stream_id, records = self.stream_id, sorted(records, key=attrgetter("record_id"))
         self.sql.add_records(COLUMNS, [as_row(stream_id, record) for record in records])
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
@@ -116,7 +118,7 @@ class Records:
 
     def _select(self, columns: str, table: str, ids: Collection[str], key: str = "record_id") -> Sequence[Any]:
         rest = f"FROM {table} WHERE stream_id = ? AND {key} = ANY(?)"
-        params, all_rows = [self.stream_id, list(ids)], self.sql.dialect.all_rows
+        params, all_rows = [self.stream_id, sorted(ids)], self.sql.dialect.all_rows
         if not (ids and all_rows):
             return self.sql.rows(f"SELECT {columns} {rest}", params) if ids else []
         [(found,)] = self.sql.rows(f"SELECT {all_rows.format(columns=columns)} {rest}", params)
@@ -139,7 +141,7 @@ def as_row(stream_id: int, record: Record) -> tuple[Any, ...]:
         record.modified_at_millis,
         record.event_time_millis,
         kind,
-        as_json(tags),
+        as_json(tags) if tags else "[]",
         record.json,
         text,
         more_text or None,

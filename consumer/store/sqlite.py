@@ -18,11 +18,12 @@ BUSY_SECONDS = 30
 QUIET_SECONDS = 2
 QUIET_WAL_BYTES = 2**20
 WRITER_PRAGMAS = (
+    "page_size = 8192",
     "journal_mode = WAL",
     "synchronous = FULL",
     "secure_delete = ON",
     "cache_size = -8192",
-    "wal_autocheckpoint = 8192",
+    "wal_autocheckpoint = 4096",
     f"journal_size_limit = {64 * 2**20}",
 )
 

@@ -47,6 +47,7 @@ def initial(db: sqlite_utils.Database) -> None:
         for statement in table.index_statements():
             db.execute(statement)
     db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
+    db.execute("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)")
     for name, query in schema.views(DIALECT).items():
         db.create_view(name, query)
     db.table("witness_schema").insert({"version": 1})

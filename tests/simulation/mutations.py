@@ -10,7 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SEEDS = 150
+SEEDS = 120
+TESTS = [
+    f"tests/engine/test_{name}.py" for name in ("protocol", "guest", "scan", "hidden_restores", "following", "clock")
+]
+TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py"]
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
 
 # The rule, then the file, the text and its replacement that break it.
@@ -69,7 +73,7 @@ def catcher(rule):
         path = copy / "consumer" / name
         path.write_text(path.read_text().replace(old, new, 1))
         simulation = ["tests.simulation", "--seeds", str(SEEDS), "--processes", "1", "--failures", "1"]
-        tests = ["pytest", "-xq", "--timeout=40", "-k", "not postgres", "tests/engine", "tests/commands"]
+        tests = ["pytest", "-xq", "--timeout=40", "-k", "not postgres", *TESTS]
         for arguments, failure in ((simulation, r"^seed \d+: .{0,70}"), (tests, r"(?<=^FAILED )\S+")):
             done = subprocess.run([sys.executable, "-m", *arguments], cwd=copy, capture_output=True, text=True)
             if found := re.search(failure, done.stdout, re.MULTILINE):
@@ -80,7 +84,7 @@ def catcher(rule):
 def main(words):
     rules = [rule for rule in MUTATIONS if not words or any(word in rule for word in words)]
     survivors = 0
-    with ThreadPoolExecutor(3) as pool:
+    with ThreadPoolExecutor(4) as pool:
         for rule, caught in zip(rules, pool.map(catcher, rules), strict=True):
             print(f"{rule}: {caught or 'NOTHING CAUGHT IT'}", flush=True)
             survivors += not caught

@@ -101,7 +101,7 @@ class Feed:
         # Two reads of one record are never in flight together, so they are applied in the order made.
         stale = [call for key, e in events.items() if (call := latest.get(key)) and not call.covers(e.cursor.sequence)]
         await self._signal.until(lambda: all(call.answer for call in stale))
-        page, wanted = Page(entries, events), []
+        page, wanted = Page(entries, settle.changes_of(entries), events), []
         for key, entry in events.items():
             call = latest.get(key)
             if entry.change.kind == "deleted" or (key in shown and not call):
@@ -180,8 +180,9 @@ class Feed:
             for page in self._applying:
                 self._reads.release(page)
             self._guest.pages_held -= len(self._applying)
-            self._applying.clear()  # in place, since the engine still holds the list
-            self._stored = self._taken
+            # In place, since the engine still holds the list; and soon, so that the next write starts first.
+            asyncio.get_running_loop().call_soon(self._applying.clear)
+            self._applying, self._stored = [], self._taken
             self._signal.notify()
 
     def _held(self) -> int:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from consumer.model import Unsettled
+from consumer.model import Change, Unsettled
 from consumer.runtime import Signal
 from consumer.sources.qilbeedb.client import Answer, Client
 from consumer.sources.qilbeedb.guest import Guest
@@ -33,6 +33,7 @@ class Page:
     """A page of the feed or, with no entries, a round of second reads and reads for expiry."""
 
     entries: Sequence[Entry] = ()
+    changes: Sequence[Change] = ()
     events: dict[str, Entry] = field(default_factory=dict)  # the last one that changes each record
     rechecks: dict[str, Unsettled | None] = field(default_factory=dict)  # None: for expiry
     reads: dict[str, Call] = field(default_factory=dict)

@@ -19,20 +19,23 @@ REVISING = frozenset({"updated", "reviewed"})
 LEAVES_RECORD_ALONE = "embedding_attached"
 
 
+def changes_of(entries: Sequence[Entry]) -> list[Change]:
+    return [
+        Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
+        for e in entries
+        for c in [e.change]
+    ]
+
+
 def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
-    settling = Settling(mirror, {key for page in pages for key in (page.events or page.rechecks)})
+    settling = Settling(mirror, pages)
     for page in pages:
         settling.page(page)
     return Step(
         witness=position.witness,
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
-        changes=[
-            Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
-            for page in pages
-            for e in page.entries
-            for c in [e.change]
-        ],
+        changes=[change for page in pages for change in page.changes],
         unsettled={
             key: settling.notes.get(key)
             for key in settling.stored_notes | settling.notes
@@ -46,10 +49,12 @@ def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
 class Settling:
     """The rows that some pages name, as those pages change them. Reads of one id come in time order."""
 
-    def __init__(self, mirror: Lookup, ids: set[str]) -> None:
+    def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
         self._mirror = mirror
+        ids = {key for page in pages for key in (page.events or page.rechecks)}
+        created = {key for page in pages for key, entry in page.events.items() if entry.change.kind in CREATING}
         self._stored = mirror.held(ids)
-        self.stored_notes = mirror.unsettled(ids)
+        self.stored_notes = mirror.unsettled(ids - created.difference(self._stored))  # no read precedes a creation
         self.notes = dict(self.stored_notes)
         self._revisions = {key: held.revision for key, held in self._stored.items()}
         self.puts: dict[str, Record] = {}
