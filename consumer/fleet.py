@@ -81,9 +81,7 @@ class Fleet:
             await self.courier.drained()
 
     def advances(self) -> int:
-        return sum(stream.advances for stream in self.streams.values()) + (
-            self.courier.delivered if self.courier else 0
-        )
+        return sum(stream.moves for stream in self.streams.values()) + (self.courier.delivered if self.courier else 0)
 
     async def stop(self) -> None:
         await stop([*self._tasks.values(), *self._helpers])

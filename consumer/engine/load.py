@@ -30,7 +30,10 @@ async def apply_listing(stream: Stream) -> None:
         nonlocal logged_at
         await stream.write(partial(apply_part, stream, part))
         stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.site.now_millis()
-        stream.advanced()
+        found = part.difference
+        # After trouble, a page's earlier parts are merged again. That must not pass for the trouble's end.
+        if part.ends_page or found.added or found.changed or found.removed:
+            stream.advanced()
         if monotonic() - logged_at > LOG_SECONDS:
             logged_at, share = monotonic(), f", about {part.page.fraction:.0%}" if part.page.fraction else ""
             log(
@@ -45,8 +48,11 @@ async def apply_listing(stream: Stream) -> None:
         await scan(stream, stored.resume if stored else None, apply)
     after = ""
     while ids := await stream.records(partial(derived.after, record_id=after)):
+        before = stream.progress.records
         await stream.write(partial(Transaction.enforce_derived, ids=ids))
-        stream.advanced()
+        if stream.progress.records != before:  # likewise, since each try sweeps from the start
+            stream.advanced()
+        stream.moves += 1
         after = ids[-1]
     stream.live.load_fraction = None
 

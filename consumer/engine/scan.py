@@ -49,7 +49,8 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
             page, count = joined(fetched[: PAGES_AHEAD // 2])
             await compare_page(stream, page, pace, take)
             stream.on_scan(page.fraction)
-            stream.advances += 1
+            if not stream.writer:  # for a writer, only what it stores is progress
+                stream.advances += 1
             if not page.resume:
                 return
             del fetched[:count]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from consumer.engine.live import IN_TOUCH
 from consumer.engine.seat import Seat, Site
-from consumer.errors import Blocked, Halt
+from consumer.errors import Halt
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Source
 from consumer.reasons import explain
@@ -19,15 +19,13 @@ class Stream(Seat):
         super().__init__(site, name, effects)
         self.source, self.commit_seconds = source, commit_seconds
         self.live.source, self.live.server = source.kind, source.server
-        self.advances = 0  # counts progress of any kind
+        self.advances = 0  # counts what shows that a trouble has passed
+        self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck
         self.next_commit_at = 0.0
         self.on_scan: Callable[[float | None], None] = lambda fraction: None
 
     def require_binding(self) -> None:
-        stored, configured = self.progress.binding, self.source.binding
-        if stored is not None and stored != configured:
-            sides = [", ".join(f"{k}={v!r}" for k, v in sorted(side.items())) for side in (stored, configured)]
-            raise Blocked("binding_changed", "The mirror was made for {}. The config now says {}.".format(*sides))
+        self.progress.require_binding(self.source.binding)
 
     async def diagnose(self) -> None:
         self.require_binding()
@@ -39,7 +37,8 @@ class Stream(Seat):
         live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
         # After trouble a clean diagnose is not enough: the state holds until something gets done.
         if verdict.idle and (live.state in IN_TOUCH or not self.source.uncommitted(self.progress.place)):
-            self.advanced()
+            self.advances += 1
+            self._enter_working_state()
         elif live.state in ("starting", "waiting"):
             self._enter_working_state()
         if live.pending != was:
@@ -48,6 +47,7 @@ class Stream(Seat):
 
     def advanced(self) -> None:
         self.advances += 1
+        self.moves += 1
         self._enter_working_state()
 
     async def apply(self, pages: Confirmed) -> None:

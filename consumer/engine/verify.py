@@ -14,7 +14,7 @@ from consumer.engine.examine import require_healthy
 from consumer.engine.findings import Findings
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
-from consumer.errors import Diverged, Halt, Problem
+from consumer.errors import Diverged, Doubt, Halt, Problem, Trouble
 from consumer.logs import log
 from consumer.model import Held, Reading, Witness, same_content
 from consumer.runtime import monotonic
@@ -48,10 +48,23 @@ async def verify(stream: Stream) -> Findings:
 
 async def verify_once(stream: Stream) -> None:
     """The worker's duty after a scan. Its troubles are its own, and do not hold up following."""
+    logged: set[str] = set()
+
+    async def attempt(duty: Verification, backoff: Backoff) -> None:
+        try:
+            await duty.run()
+        except Trouble as trouble:
+            routine = isinstance(trouble, Doubt) and not backoff.failures
+            if not routine and trouble.message not in logged:
+                logged.add(trouble.message)
+                log(logging.WARNING, "verify_retrying", f"The verify must retry. {trouble.message}", stream=stream.name)
+            raise
+
     while True:
         duty = Verification(stream, stream.progress.verify_resume)
+        backoff = Backoff(stream.site.runtime.random, partial(getattr, duty, "resume"))
         try:
-            await persist(duty.run, Backoff(stream.site.runtime.random, partial(getattr, duty, "resume")), math.inf)
+            await persist(partial(attempt, duty, backoff), backoff, math.inf)
         except Diverged:
             await stream.write(partial(Transaction.update, verify_resume=None))
             continue
@@ -95,8 +108,9 @@ class Verification:
         """Findings count from here on: after trouble, the scan is taken up again at `resume`."""
         self.findings.absorb(self._pending)
         self.resume, self._saved_at, self._pending = resume, monotonic(), Findings()
-        if self._stream.writer and resume:
+        if self._stream.writer and resume and resume != self._stream.progress.verify_resume:
             await self._stream.write(partial(Transaction.update, verify_resume=resume))
+            self._stream.moves += 1
 
     async def _judge(self, suspects: dict[str, str | None], listed_at: Witness) -> None:
         await self._mirror_reaches(listed_at)

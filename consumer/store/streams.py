@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from consumer.errors import Blocked
 from consumer.model import Witness
 from consumer.ports import Place
 from consumer.store import schema
@@ -62,6 +63,14 @@ class Progress(Struct, frozen=True):
     @property
     def place(self) -> Place:
         return Place(self.witness, self.receipt)
+
+    def fits(self, binding: Mapping[str, str | None]) -> bool:
+        return self.binding in (None, binding)
+
+    def require_binding(self, binding: Mapping[str, str | None]) -> None:
+        if not self.fits(binding):
+            sides = [", ".join(f"{k}={v!r}" for k, v in sorted(it.items())) for it in (self.binding or {}, binding)]
+            raise Blocked("binding_changed", "The mirror was made for {}. The config now says {}.".format(*sides))
 
 
 class Report(Struct, frozen=True):
