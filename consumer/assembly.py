@@ -1,32 +1,23 @@
 """Builds the parts that a config describes."""
 
-from consumer.config import Config, QilbeeStream, Remote, StreamSettings
+from consumer.config import Config, QilbeeStream, StreamSettings
 from consumer.effects import effects_for
 from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
 from consumer.http import HttpLine
-from consumer.network import Endpoint, Network
+from consumer.network import Network
 from consumer.ports import Source
 from consumer.runtime import Runtime
 from consumer.secrets import Key
-from consumer.store import Access, open_database
-from consumer.store.database import Database
+from consumer.store import database_of as database_of
 
 
 def network_on(runtime: Runtime) -> Network:
     return Network(runtime, HttpLine)
 
 
-def database_of(config: Config, access: Access) -> Database:
-    return open_database(config.destination_url(), access, config.destination.schema_name)
-
-
-def endpoint_of(remote: Remote) -> Endpoint:
-    return Endpoint(remote.url, str(remote.ca_file) if remote.ca_file else None, remote.proxy)
-
-
 def source_of(settings: StreamSettings, network: Network, key: Key | None = None) -> Source:
-    key, endpoint = key or Key(settings.api_key_file, settings.api_key_env), endpoint_of(settings)
+    key, endpoint = key or Key(settings.api_key_file, settings.api_key_env), settings.endpoint()
     network.connect(endpoint).close()  # sends nothing, but shows a bad ca_file now
     if isinstance(settings, QilbeeStream):
         from consumer.sources.qilbeedb.source import Qilbee

@@ -26,7 +26,7 @@ Table = dict[str, Any]
 async def qilbee_streams(network: Network, reach: Table, asked: Mapping[str, str | None]) -> dict[str, Table]:
     """One stream for each of the key's scopes. `reach` holds the settings that lead to the server."""
     remote = checked(Stream, {"api_key_env": QilbeeStream.model_fields["api_key_env"].default} | reach)
-    key, endpoint = Key(remote.api_key_file, remote.api_key_env), assembly.endpoint_of(remote)
+    key, endpoint = Key(remote.api_key_file, remote.api_key_env), remote.endpoint()
     credential = await setup.credential_of(Api(network, endpoint, key))
     if lacks := setup.lacking(credential, setup.TO_FOLLOW):
         raise Blocked("unauthorized", f"The key lacks {lacks}.")

@@ -15,6 +15,7 @@ from consumer.store import open_database, schema, search, streams
 from consumer.store.database import Sql
 from consumer.store.search import Hit
 from consumer.store.streams import StreamRow
+from consumer.text import listed
 
 __all__ = ["Hit", "Mirror", "Stale", "Status"]
 
@@ -123,7 +124,7 @@ def stored_row(sql: Sql, stream: str, now_millis: int) -> StreamRow:
     schema.require_current(sql)
     if row := streams.named(sql, search.storable(stream), now_millis):
         return row
-    known = ", ".join(streams.every(sql, now_millis)) or "none"
+    known = listed(streams.every(sql, now_millis))
     raise Misconfigured(f"The mirror holds no stream {stream!r}. It holds: {known}.")
 
 

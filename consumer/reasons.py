@@ -2,6 +2,7 @@
 
 REPAIR = "run `consumer diagnose {stream}`, then run `consumer reconcile {stream}` to preview the repair"
 PREVIEW = "run `consumer reconcile {stream}` to preview the repair"
+ACTIVATE = "Next: check how the config spells the scope. If it is right, run `consumer activate {stream}`."
 
 HALTS = {
     "history_incompatible": REPAIR,
@@ -26,6 +27,7 @@ BLOCKS = {
     "outbox_full": "run `consumer outbox` to see which receiver is failing, and bring it back",
 }
 
+HISTORY_WINDOW_SECONDS = {"steamcall": 7 * 24 * 3600}
 LIMITS = {"steamcall": ["SteamCall lists only the last seven days, so older refreshes may be missing."]}
 """What a source can never cover."""
 

@@ -63,7 +63,7 @@ class Mailbox:
     def _store(self, delivery: Delivery, sql: Sql) -> None:
         now_millis = self._site.now_millis()
         row = streams.named(sql, self._name, now_millis, hold=True)  # held, so that no row outlives a `drop`
-        if row is None or row.halted == "dropping" or row.progress.binding not in (None, self._settings.binding):
+        if row is None or row.halted == "dropping" or not row.progress.fits(self._settings.binding):
             raise Problem("The stream is dropped, or its mirror was made for another Project. See `consumer status`.")
         if not inbox.receive(sql, row.id, *delivery, now_millis):
             raise Invalid("This id came before with another body.")

@@ -7,6 +7,12 @@ from pathlib import Path
 from consumer.errors import Misconfigured
 
 SECRET_BYTES_MAX = 16 * 1024
+SECRET_LIKE = re.compile(r"\b(?:qdb\d+|whsec)_|\b(?:postgres(?:ql)?|https?):/|password=|(?:^|/)[\w+=-]{32,}$")
+
+
+def shown(path: Path | str) -> str:
+    """For a file that cannot be read: a secret may have been given in place of its path."""
+    return "(not shown: it looks like a secret, not a path)" if SECRET_LIKE.search(str(path)) else str(path)
 
 
 def read_text(path: Path, what: str, bytes_max: int) -> str:
@@ -18,7 +24,7 @@ def read_text(path: Path, what: str, bytes_max: int) -> str:
         return data.decode("utf-8-sig")
     except OSError as error:
         raise Misconfigured(
-            f"Cannot read the {what} {path}: {error.strerror}. Check its path and its permissions."
+            f"Cannot read the {what} {shown(path)}: {error.strerror}. Check its path and its permissions."
         ) from None
     except UnicodeDecodeError:
         raise Misconfigured(f"The {what} {path} is not UTF-8 text. Save it again as UTF-8.") from None

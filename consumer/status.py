@@ -1,14 +1,24 @@
 """A stream's status as JSON, alike from the destination and from a running daemon."""
 
-from collections.abc import Iterable
-from typing import Any
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from consumer.model import STATES
 from consumer.reasons import LIMITS
-from consumer.store import streams
-from consumer.store.database import Sql
+from consumer.store import database_of, streams
+from consumer.store.database import NoMirror, Sql
 from consumer.store.streams import Progress, Report
-from consumer.text import timestamp
+from consumer.text import listed, timestamp
+
+if TYPE_CHECKING:  # a reader needs no config
+    from consumer.config import Config
+
+
+class Statuses(NamedTuple):
+    configured: list[dict[str, Any]]  # trouble first
+    leftovers: list[str]  # streams that only the destination has
 
 
 def status(name: str, source: str, report: Report, progress: Progress) -> dict[str, Any]:
@@ -41,6 +51,31 @@ def stored_statuses(sql: Sql, now_millis: int) -> dict[str, dict[str, Any]]:
             report = Report(row.state, verified_millis=report.verified_millis)
         found[name] = status(name, row.source, report, row.progress)
     return found
+
+
+def statuses(config: "Config") -> Statuses:
+    found = {}
+    with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
+        found = stored_statuses(sql, int(time.time() * 1000))
+    unstarted = Report(message="It has never run here. Next: run `consumer run`.")
+    configured = trouble_first(
+        found.get(name) or status(name, settings.source, unstarted, Progress())
+        for name, settings in config.streams.items()
+    )
+    return Statuses(configured, leftovers_among(found, config))
+
+
+def leftovers_among(stored: dict[str, dict[str, Any]], config: "Config") -> list[str]:
+    """One that is running belongs to a worker with another config."""
+    idle = ("stopped", "halted", "blocked", "waiting")
+    return sorted(name for name, it in stored.items() if name not in config.streams and it["state"] in idle)
+
+
+def leftovers_note(names: Sequence[str]) -> str:
+    return (
+        f"The destination holds streams that this config does not have: {listed(names)}. Their rows stay in the views, "
+        f"and go stale. If no other config follows them, drop each: `consumer drop {names[0]}`."
+    )
 
 
 def trouble_first(statuses: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Turning values into text that is safe to show."""
 
 import re
+from collections.abc import Collection
 from datetime import UTC, datetime
 
 # Controls, line separators, direction overrides and lone surrogates.
@@ -14,3 +15,8 @@ def printable(text: str, keep: str = "") -> str:
 
 def timestamp(millis: int) -> str:
     return datetime.fromtimestamp(millis / 1000, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+
+
+def listed(names: Collection[str], most: int = 20) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(list(names)[:most]) or "none") + more

@@ -1,3 +1,4 @@
+import os
 import shlex
 from pathlib import Path
 
@@ -9,12 +10,14 @@ from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, say
 from consumer.config import values
+from consumer.config.settings import QilbeeStream, SteamCallStream, Stream
 from consumer.errors import Blocked, Misconfigured
 from consumer.files import new_file, require_absent
 from consumer.runtime import Threads
 from consumer.text import UNPRINTABLE
 
 DISCOVERERS = {"qilbeedb": first_config.qilbee_streams, "steamcall": first_config.steamcall_streams}
+SETTINGS: dict[str, type[Stream]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
 
 
 @click.command()
@@ -55,6 +58,9 @@ def init(
     """
     require_absent(path)
     require_usable(name, destination)
+    variable = SETTINGS[source].model_fields["api_key_env"].default
+    if not (key_file or key_env or os.environ.get(variable, "").strip()):
+        raise Misconfigured(f"${variable} is not set. Put the key in it, or name its file with --key-file.")
     given = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
     given |= {"api_key_file": key_file, "api_key_env": key_env}
     reach = {"url": url} | {setting: value for setting, value in given.items() if value}

@@ -14,12 +14,13 @@ from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, Halt, Misconfigured, Problem, Trouble, Waiting
 from consumer.network import Network
-from consumer.reasons import explain
+from consumer.reasons import ACTIVATE, explain
 from consumer.runtime import SWITCH_SECONDS, Threads
 from consumer.secrets import Key
-from consumer.store import Access, streams
+from consumer.store import Access, database_of, streams
 from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
+from consumer.text import listed
 
 if TYPE_CHECKING:
     from consumer.sources.qilbeedb.source import Qilbee
@@ -35,7 +36,7 @@ def explained(name: str) -> Iterator[None]:
     except (Halt, Blocked) as stop:
         raise type(stop)(stop.reason, f"{name}: {stop.reason}. {explain(name, stop.reason, stop.message)}") from None
     except Waiting as waiting:
-        raise Problem(f"{waiting.message} Next: run `consumer activate {name}`.") from None
+        raise Problem(f"{waiting.message} {ACTIVATE.format(stream=name)}") from None
     except Trouble as trouble:
         raise Problem(f"{trouble.message} Nothing is lost: put that right, and run the same command again.") from None
     except KeyboardInterrupt:
@@ -65,7 +66,7 @@ def on_stream(
     config.stream(name)
 
     async def prepared(runtime: Threads) -> T:
-        with contextlib.closing(assembly.database_of(config, access)) as database:
+        with contextlib.closing(database_of(config, access)) as database:
             site, network = Site(runtime, database), assembly.network_on(runtime)
             stream = assembly.stream_of(config, name, site, network, effects=access != "read")
             with progress_bar(label) if label else contextlib.nullcontext(stream.on_scan) as stream.on_scan:
@@ -79,7 +80,7 @@ def destination(config: Config, name: str, access: Access) -> Iterator[Database]
     """For a command that needs no source, so that its stream may have left the config."""
     with explained(name):
         try:
-            database = assembly.database_of(config, access)
+            database = database_of(config, access)
         except NoMirror:
             config.stream(name)  # a misspelt name comes first
             raise
@@ -94,7 +95,7 @@ def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
         return rows[name]
     if name in config.streams:
         raise Problem(f"The destination holds nothing for {name}.")
-    known = ", ".join(dict.fromkeys([*config.streams, *rows])) or "none"
+    known = listed(dict.fromkeys([*config.streams, *rows]))
     raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
 
 

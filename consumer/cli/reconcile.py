@@ -9,11 +9,11 @@ from consumer.cli.findings import counts, differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, say
-from consumer.cli.status import statuses
 from consumer.config import Config, load
 from consumer.config.values import identifier
 from consumer.engine import reconcile as engine
 from consumer.errors import Misconfigured, Problem
+from consumer.status import statuses
 
 EVIDENCE_BYTES_MAX = 2048
 
@@ -43,7 +43,7 @@ def reconcile(
         result = one(config, name, evidence, as_json)
         return print_json(result) if as_json else None
     results, code = [], 0
-    for halted in [stream["name"] for stream in statuses(config) if stream["state"] == "halted"]:
+    for halted in [stream["name"] for stream in statuses(config).configured if stream["state"] == "halted"]:
         try:
             results.append(one(config, halted, evidence, as_json))
         except Problem as problem:  # one stream's trouble does not stop the others

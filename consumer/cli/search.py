@@ -2,11 +2,12 @@ from pathlib import Path
 
 import click
 
-from consumer.cli.jobs import qilbee_settings
+from consumer.cli.jobs import destination, qilbee_settings
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
 from consumer.reader import HITS_MAX, Hit, Mirror, Stale
+from consumer.store import streams
 
 
 @click.command()
@@ -36,7 +37,10 @@ def search(
     Example: consumer search search-cache 'POL-358 refund' --tag billing
     """
     config = load(path)
-    qilbee_settings(config, name, "text to search")
+    settings = qilbee_settings(config, name, "text to search")
+    with destination(config, name, "read") as database, database.read() as sql:
+        if row := streams.named(sql, name, 0):
+            row.progress.require_binding(settings.binding)
     url, schema = config.destination_url(), config.destination.schema_name
     with Mirror(url, schema=schema, allow_stale=allow_stale, verified_within=verified_within) as mirror:
         try:

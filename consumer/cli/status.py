@@ -1,6 +1,4 @@
-import contextlib
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,13 +7,9 @@ import click
 
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import Config, load
+from consumer.config import load
 from consumer.errors import Blocked, Halt
-from consumer.status import status as status_of
-from consumer.status import stored_statuses, trouble_first
-from consumer.store import open_database
-from consumer.store.database import NoMirror
-from consumer.store.streams import Progress, Report
+from consumer.status import leftovers_note, statuses
 
 COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
 ROWS_MAX = 40
@@ -32,28 +26,16 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
     \b
     Example: consumer status --json
     """
-    streams = statuses(load(path))
+    streams, leftovers = statuses(load(path))
     if as_json:
         print_json({"streams": streams})
     else:
         show(streams, len(streams) if show_all else ROWS_MAX)
+        if leftovers:
+            say()
+            say(leftovers_note(leftovers))
     states = {stream["state"] for stream in streams}
     sys.exit(Halt.exit_code if "halted" in states else Blocked.exit_code if "blocked" in states else 0)
-
-
-def statuses(config: Config) -> list[dict[str, Any]]:
-    found = {}
-    with (
-        contextlib.suppress(NoMirror),
-        contextlib.closing(open_database(config.destination_url(), "read", config.destination.schema_name)) as db,
-        db.read() as sql,
-    ):
-        found = stored_statuses(sql, int(time.time() * 1000))
-    unstarted = Report(message="It has never run here. Next: run `consumer run`.")
-    return trouble_first(
-        found.get(name) or status_of(name, settings.source, unstarted, Progress())
-        for name, settings in config.streams.items()
-    )
 
 
 def show(streams: list[dict[str, Any]], rows_max: int) -> None:

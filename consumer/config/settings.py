@@ -8,7 +8,9 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from consumer.config import values
 from consumer.errors import Misconfigured
+from consumer.network import Endpoint
 from consumer.secrets import read_secret
+from consumer.text import listed
 
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
 
@@ -53,6 +55,9 @@ class Remote(Section):
         if self.url.startswith("http:") and not local and not self.allow_plain_http:
             raise ValueError("uses plain http off loopback. Use https, or set allow_plain_http = true")
         return self
+
+    def endpoint(self, url: str | None = None) -> Endpoint:
+        return Endpoint(url or self.url, str(self.ca_file) if self.ca_file else None, self.proxy)
 
 
 class Stream(Remote):
@@ -183,5 +188,5 @@ class Config(BaseSettings):
 
     def stream(self, name: str) -> StreamSettings:
         if name not in self.streams:
-            raise Misconfigured(f"There is no stream {name!r}. The config has: {', '.join(self.streams) or 'none'}.")
+            raise Misconfigured(f"There is no stream {name!r}. The config has: {listed(self.streams)}.")
         return self.streams[name]

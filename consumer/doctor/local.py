@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from consumer import assembly
@@ -12,6 +13,8 @@ from consumer.errors import Misconfigured
 from consumer.network import Network
 from consumer.ports import Source
 from consumer.sources.steamcall.deliveries import read_keys
+from consumer.status import leftovers_among, leftovers_note, stored_statuses
+from consumer.store import database_of
 from consumer.store.database import Database, NoMirror
 from consumer.webhooks.target import targets_of
 
@@ -33,11 +36,14 @@ def check_destination(chart: Chart, config: Config, *, offline: bool) -> Databas
         else:
             chart.skip("disk", "The free space of PostgreSQL cannot be seen from here.")
         try:
-            database = assembly.database_of(config, "read")
+            database = database_of(config, "read")
         except NoMirror:
             chart.passed("destination", "It holds no mirror yet; `consumer run` creates one.")
             return None
         chart.passed("destination", f"{database.label} holds a mirror that this build can use.")
+        with database.read() as sql:
+            if leftovers := leftovers_among(stored_statuses(sql, int(time.time() * 1000)), config):
+                chart.warn("streams", leftovers_note(leftovers))
         return database
     return None
 

@@ -17,6 +17,9 @@ WANTED = "Write it as a plain `def apply(batch, db)`."
 def import_handler(name: str, folder: Path) -> Apply:
     """`name` is "module:function". The folder is searched last, so that no file in it can shadow a library."""
     module_name, _, function_name = name.partition(":")
+    if module_name.endswith(".py"):
+        right = f"{module_name.removesuffix('.py')}:{function_name}"
+        raise Misconfigured(f'A handler names a module, not a file. Drop the .py: handler = "{right}".')
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()  # on a reload, the file may be new

@@ -12,7 +12,7 @@ from consumer.engine.roster import Roster
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, Doubt, Fenced, Halt, Misconfigured, Problem, Trouble, Waiting
 from consumer.logs import log
-from consumer.reasons import explain
+from consumer.reasons import ACTIVATE, explain
 from consumer.runtime import monotonic, race
 from consumer.store import streams
 from consumer.store.database import Sql
@@ -107,7 +107,7 @@ async def keep_following(stream: Stream, *, once: bool) -> None:
                 overdue = Halt(trouble.halt_as, trouble.message)
             await back_off(stream, trouble, seconds)
         except Waiting as waiting:
-            stream.live.enter("waiting", None, f"{waiting.message} Next: run `consumer activate {stream.name}`.")
+            stream.live.enter("waiting", None, f"{waiting.message} {ACTIVATE.format(stream=stream.name)}")
             if once:
                 return
             await asyncio.sleep(WAITING_SECONDS)

@@ -11,12 +11,12 @@ from consumer.engine.live import Live
 from consumer.model import STATES
 from consumer.ops.samples import Samples
 from consumer.ops.worker import Worker
+from consumer.reasons import HISTORY_WINDOW_SECONDS
 from consumer.runtime import Runtime
 from consumer.webhooks.courier import Queue
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 REQUEST_BUCKETS_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30)
-HISTORY_WINDOW_SECONDS = {"steamcall": 7 * 24 * 3600}
 """For each source whose history is finite."""
 
 HELP = {

@@ -1,11 +1,18 @@
 """The destination: one store, written once over the thin port in `database`."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from consumer.errors import Misconfigured
 from consumer.store.database import Database
 
+if TYPE_CHECKING:  # a reader needs no config
+    from consumer.config import Config
+
 Access = Literal["read", "write", "create"]
+
+
+def database_of(config: "Config", access: Access) -> Database:
+    return open_database(config.destination_url(), access, config.destination.schema_name)
 
 
 def open_database(url: str, access: Access, schema: str | None = None) -> Database:

@@ -16,7 +16,9 @@ from consumer.errors import Trouble
 from consumer.network import Network
 from consumer.runtime import Signal, monotonic
 from consumer.store import outbox
+from consumer.store.database import Sql
 from consumer.store.outbox import Backlog
+from consumer.store.streams import every
 from consumer.webhooks.delivery import attempt, report, seconds_until_due
 from consumer.webhooks.target import targets_of
 
@@ -41,6 +43,8 @@ class Queue:
 class Courier:
     def __init__(self, config: Config, streams: Collection[str], site: Site, network: Network) -> None:
         self._site, self._streams = site, set(streams)
+        self._bindings = {name: config.stream(name).binding for name in streams}
+        self._foreign: set[str] = set()  # streams that were stored for another binding
         self._targets = targets_of(config, streams, network)
         self._counts: Counter[Route | None] = network.shared(Courier, Counter)  # they outlast a reload
         self._waiting: dict[Route, Backlog] = {}
@@ -74,10 +78,10 @@ class Courier:
             await asyncio.gather(*self._working.values(), return_exceptions=True)
 
     async def drained(self, *, or_failing: bool = False) -> None:
-        """Waits for all that was queued before the call, except what a halt holds."""
+        """Waits for all that was queued before the call, except what a halt or a changed binding holds."""
 
         def done(route: Route, backlog: Backlog) -> bool:
-            return route not in self._targets or backlog.held or (or_failing and not self._ready(backlog))
+            return route not in self._targets or self._held(backlog) or (or_failing and not self._ready(backlog))
 
         begun, self._poll_at = self._polls_begun, 0
         self._signal.notify()
@@ -103,8 +107,9 @@ class Courier:
         if polling := not streams or monotonic() >= self._poll_at:
             streams, self._poll_at = self._streams, monotonic() + POLL_SECONDS
             self._polls_begun += 1
-        found = await self._site.read(partial(outbox.backlogs, streams=None if polling else streams))
-        fresh = {(it.stream, it.webhook): it for it in found if it.stream in self._streams}
+        found, foreign = await self._site.read(partial(self._look, None if polling else streams))
+        self._foreign = self._foreign - streams | foreign
+        fresh = {(it.stream, it.webhook): it for it in found}
         self._waiting = {route: it for route, it in self._waiting.items() if route[0] not in streams} | fresh
         for route in [route for route, task in self._working.items() if task.done()]:
             self._working.pop(route).result()
@@ -118,8 +123,16 @@ class Courier:
             self._polls_done = self._polls_begun
         self._signal.notify()
 
+    def _look(self, streams: Collection[str] | None, sql: Sql) -> tuple[list[Backlog], set[str]]:
+        found = [it for it in outbox.backlogs(sql, streams) if it.stream in self._streams]
+        rows = every(sql, 0, "WHERE name = ANY(?)", [sorted({it.stream for it in found})]) if found else {}
+        return found, {name for name, row in rows.items() if not row.progress.fits(self._bindings[name])}
+
+    def _held(self, backlog: Backlog) -> bool:
+        return backlog.held or backlog.stream in self._foreign
+
     def _ready(self, backlog: Backlog) -> bool:
-        return not backlog.held and not seconds_until_due(backlog, self._site.now_millis())
+        return not self._held(backlog) and not seconds_until_due(backlog, self._site.now_millis())
 
     async def _work(self, route: Route, backlog: Backlog | None) -> None:
         """Another process keeps the lock for one request, so one that keeps it past the deadline is frozen."""

@@ -7,7 +7,7 @@ from urllib.parse import unquote_to_bytes, urlsplit, urlunsplit
 
 from consumer.config import Config, WebhookSettings
 from consumer.errors import Trouble
-from consumer.network import Endpoint, Network, Request
+from consumer.network import Network, Request
 from consumer.webhooks.signing import Signer
 
 REQUESTS_MAX = 4  # in flight to one webhook, each for another stream
@@ -25,7 +25,7 @@ class Target:
             login = unquote_to_bytes(user if ":" in user else f"{user}:")
             self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
         url = urlunsplit(parts._replace(netloc=host, fragment=""))
-        self._endpoint = Endpoint(url, str(settings.ca_file) if settings.ca_file else None, settings.proxy)
+        self._endpoint = settings.endpoint(url)
         network.connect(self._endpoint).close()  # sends nothing, but shows a bad ca_file now
         self._channel = network.channel(self._endpoint, f"webhook {name}", REQUESTS_MAX)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from consumer.config import Config
 from consumer.errors import Misconfigured
-from consumer.store import open_database, outbox
+from consumer.store import database_of, outbox
 from consumer.store.database import NoMirror, Sql
 from consumer.store.outbox import Backlog
 from consumer.text import timestamp
@@ -18,10 +18,9 @@ def waiting(
     """Describes the chosen queues as they stood, and makes a change to each."""
     every: list[Backlog] = []
     chosen: list[Backlog] = []
-    url, schema = config.destination_url(), config.destination.schema_name
     with (
         contextlib.suppress(NoMirror),
-        contextlib.closing(open_database(url, "write" if change else "read", schema)) as database,
+        contextlib.closing(database_of(config, "write" if change else "read")) as database,
         database.write() if change else database.read() as sql,
     ):
         every = outbox.backlogs(sql)

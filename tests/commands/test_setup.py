@@ -67,7 +67,7 @@ def test_init_never_overwrites(world):
 
 
 def test_init_explains_what_it_cannot_use_and_writes_nothing(world):
-    assert "name one with --project" in init(world, code=2)
+    assert "with --project and --agent" in init(world, code=2)
     assert "--name must be" in init(world, *SCOPE, "--name", "no spaces", code=2)
     assert "secret" not in init(world, url=world.server.url.replace("//", "//me:secret@"), code=2)
     assert "not QilbeeDB" in init(world, url=world.server.url + "/elsewhere", code=2)

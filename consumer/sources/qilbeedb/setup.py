@@ -61,6 +61,9 @@ def allowed_by(written: object, asked: Mapping[str, str | None]) -> list[wire.Sc
         policy = msgspec.convert(written, Policy)
     except msgspec.ValidationError:
         raise Misconfigured("The key has a kind of scope policy that is new to us. Write the config by hand.") from None
+    open_ended = policy.projects.mode == policy.agents.mode == "all"
+    if open_ended and asked["project_id"] is None and asked["agent_id"] is None:
+        raise Misconfigured("This key is for any project and any agent, so name them with --project and --agent.")
     unassigned = asked["mission_id"] is None and policy.allow_unassigned_mission
     shared = asked["visibility"] is None and "shared" in policy.visibilities
     fields = product(

@@ -99,6 +99,7 @@ class Qilbee:
 
     async def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
         """The feed is replayed from the tip taken before the scan, since pages are not one snapshot."""
+        await self._adopt_new_key()
         if resume:
             position, after = msgspec.json.decode(resume, type=tuple[Position, str | None])
             horizon = Horizon(self.client, position.horizon)
@@ -124,6 +125,7 @@ class Qilbee:
         return wire.parse(text)
 
     async def read(self, ids: Sequence[str]) -> Reading:
+        await self._adopt_new_key()
         horizon, left = await Horizon.at_tip(self.client), list(ids)
         records: dict[str, Record | None] = {}
         evaluated_at = 0
@@ -152,6 +154,7 @@ class Qilbee:
         return True
 
     async def recovery(self, lost: Place, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
+        await self._adopt_new_key()
         position = Position.of(witness)
         current = (await Horizon(self.client, position.horizon).advance()).checkpoint
         more = {"evidence_ref": evidence} if current else {}  # with no checkpoint, an ordinary create
@@ -186,6 +189,16 @@ class Qilbee:
             if position and lost
             else None,
         }
+
+    async def _adopt_new_key(self) -> None:
+        """For the jobs that are tried again with no `check` between."""
+        if self._key.changed():
+            known = self._key.value
+            try:
+                await self.identify()
+            except Trouble:
+                self._key.value = known  # so that the next try asks again
+                raise
 
     async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
         if halt.reason == "checkpoint_rewound" and checkpoint:
