@@ -12,15 +12,16 @@ from psycopg.pq import TransactionStatus
 
 from consumer.model import Db
 from consumer.store.guest import REFUSED, Loan
+from consumer.store.schema import VIEWS
 
 QUOTED = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
 PLACEHOLDER = re.compile(rf'{QUOTED}|"[^"]*"|\?', re.DOTALL)
 FORBIDDEN = re.compile(
-    r"""^[\s;]*(?:
+    rf"""^[\s;]*(?:
         begin|start|commit|end|abort|prepare\s+transaction|rollback(?!\s+(?:\w+\s+)?to\b)|set|reset|discard
         |(?:drop|alter)\s+(?:schema|owned)
         |(?:drop|alter|create\s+or\s+replace)\s+(?:view|table)\s+(?:if\s+exists\s+)?(?:[\w"]+\s*[.,]\s*)*"?
-            (?:memories|refreshes|coverage_gaps|stream_status)
+            (?:{"|".join(VIEWS)})
         |(?:drop|alter|create\s+(?:unique\s+|or\s+replace\s+|constraint\s+)*(?:index|trigger|rule))\b.*\bwitness_\w+
     )\b""",
     re.IGNORECASE | re.VERBOSE | re.DOTALL,

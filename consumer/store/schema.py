@@ -6,6 +6,7 @@ from consumer.errors import Misconfigured
 from consumer.store.database import Dialect, Sql
 
 VERSION = 1
+VIEWS = MEMORIES, REFRESHES, COVERAGE_GAPS, STREAM_STATUS = "memories", "refreshes", "coverage_gaps", "stream_status"
 HEARTBEAT_STALE_SECONDS = 20
 
 
@@ -129,18 +130,18 @@ def views(dialect: Dialect) -> dict[str, str]:
 
     refresh_fields = ("state", "outcome", "created_at", "updated_at", "completed_at")
     return {
-        "memories": f"""SELECT s.name AS stream, r.record_id, coalesce(r.revision, 0) AS revision, r.record,
+        MEMORIES: f"""SELECT s.name AS stream, r.record_id, coalesce(r.revision, 0) AS revision, r.record,
             r.kind AS episode_type, r.text AS content, r.tags, r.created_at_millis, r.modified_at_millis,
             r.event_time_millis, r.valid_until_millis, r.expires_at_millis
             {rows} AND s.source = 'qilbeedb'""",
-        "refreshes": f"""SELECT s.name AS stream, r.record_id AS refresh_id,
+        REFRESHES: f"""SELECT s.name AS stream, r.record_id AS refresh_id,
             {", ".join(field(dialect.json_text, name) for name in refresh_fields)},
             {field(dialect.json_flag, "history_available")}, r.record
             {rows} AND s.source = 'steamcall'""",
-        "coverage_gaps": f"""SELECT s.name AS stream, g.kind, g.starts_at, g.ends_at,
+        COVERAGE_GAPS: f"""SELECT s.name AS stream, g.kind, g.starts_at, g.ends_at,
             {dialect.timestamp.format(millis="g.noted_at_millis")} AS noted_at
             FROM witness_gaps g JOIN witness_streams s ON s.id = g.stream_id""",
-        "stream_status": f"""SELECT name AS stream, source, {state} AS state,
+        STREAM_STATUS: f"""SELECT name AS stream, source, {state} AS state,
             coalesce(halted, CASE WHEN {state} = 'blocked' THEN reason END) AS reason, epoch,
             {dialect.timestamp.format(millis="verified_millis")} AS verified_at,
             verified_millis AS verified_at_millis

@@ -7,9 +7,9 @@ from typing import Any
 
 from consumer.model import Db
 from consumer.store.guest import REFUSED, Loan
+from consumer.store.schema import VIEWS
 
 OURS = ("witness_", "_sqlite_migrations")
-VIEWS = {"memories", "refreshes", "coverage_gaps", "stream_status"}
 READS = {sqlite3.SQLITE_READ, sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION}
 NEVER = {sqlite3.SQLITE_TRANSACTION, sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH}
 # These change nothing. Full-text and R*Tree tables ask for the last two by themselves.

@@ -100,7 +100,6 @@ class Activation(Scoped):
 
 class AuditPage(Struct):
     active: bool
-    complete: bool
     links_checked: Count
     checked_after: Cursor | None
     checked_through: Cursor | None
@@ -136,7 +135,6 @@ class Diagnosis(Scoped):
 
 class Receipt(Struct):
     checkpoint: Checkpoint
-    previous: Checkpoint | None = None
     evidence_ref: str | None = None
 
 
