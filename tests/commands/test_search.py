@@ -127,3 +127,12 @@ def test_a_record_cannot_drive_the_terminal(world):
     loaded(world, 1)
     _, shown = on_a_terminal(world, "search", STREAM, "owned")
     assert r"\x1b[2J  tea \x1b]0;owned\x07 \u202e [blink]" in shown
+
+
+@pytest.mark.both
+def test_a_record_of_two_megabytes_with_one_very_long_word_is_found(world):
+    words = " ".join(f"w{number}" for number in range(220_000))
+    key = world.source.create(f"opening {'x' * 300_000} {words} closing")
+    world.once()
+    with reader(world) as mirror:
+        assert found(mirror, "opening") == found(mirror, "closing") == [key]
