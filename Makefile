@@ -7,10 +7,10 @@ demo: .venv/installed
 	@$(BIN)/consumer demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(BIN)/pytest -q -n 6 --dist worksteal
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -q -n 4 --dist worksteal -m slow
+	$(BIN)/pytest -q -n 6 --dist worksteal -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

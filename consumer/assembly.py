@@ -9,7 +9,6 @@ from consumer.network import Network
 from consumer.ports import Source
 from consumer.runtime import Runtime
 from consumer.secrets import Key
-from consumer.store import database_of as database_of
 
 
 def network_on(runtime: Runtime) -> Network:

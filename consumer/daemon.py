@@ -20,6 +20,7 @@ from consumer.errors import Blocked, Halt, Problem, Trouble
 from consumer.fleet import Fleet, selected
 from consumer.logs import log
 from consumer.runtime import Threads, monotonic, race
+from consumer.store import database_of
 from consumer.webhooks.courier import Queue
 from consumer.webhooks.target import targets_of
 
@@ -96,7 +97,7 @@ class Daemon:
         while True:
             try:
                 if self._fleet is None:
-                    database = await opening.submit(lambda: assembly.database_of(self._config, "create"))
+                    database = await opening.submit(lambda: database_of(self._config, "create"))
                     self._fleet = Fleet(Site(self._runtime, database), self._network, self._patterns, once=self._once)
                 await self._fleet.configure(self._config)
                 return self._fleet

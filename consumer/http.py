@@ -15,6 +15,7 @@ import httpx
 
 from consumer.errors import Misconfigured, TooLarge, Trouble
 from consumer.network import Endpoint, Request, Response
+from consumer.secrets import shown
 
 RESPONSE_BYTES_MAX = 16 * 2**20
 KEEP_ALIVE_SECONDS = 60
@@ -25,7 +26,9 @@ def tls_context(ca_file: str | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context(trust_env=False)
     except OSError as error:
-        raise Misconfigured(f"Cannot use ca_file {ca_file}: {error}. Name a file of PEM certificates.") from None
+        raise Misconfigured(
+            f"Cannot use ca_file {shown(ca_file or '')}: {error}. Name a file of PEM certificates."
+        ) from None
 
 
 class Deadlines:

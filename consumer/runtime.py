@@ -5,16 +5,16 @@ Decisions are made in coroutines on one event loop. Whatever blocks runs in a la
 
 import asyncio
 import contextlib
+import gc
 import queue
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
-SWITCH_SECONDS = 0.0005
-"""For `sys.setswitchinterval`. By default a thread back from its socket may wait 5 ms for the interpreter."""
 
 
 class Lane(Protocol):
@@ -30,6 +30,13 @@ class Runtime(Protocol):
 
     def lane(self, name: str, width: int) -> Lane:
         """The one lane of that name. It runs at most `width` jobs at a time."""
+
+
+def tune_interpreter() -> None:
+    """For a process that is ours, once its imports are done."""
+    sys.setswitchinterval(0.0005)  # by default a thread back from its socket may wait 5 ms for its turn
+    gc.freeze()
+    gc.set_threshold(10_000)  # a page makes thousands of short-lived tuples, and no cycles
 
 
 def monotonic() -> float:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -15,7 +14,7 @@ from consumer.engine.stream import Stream
 from consumer.errors import Blocked, Halt, Misconfigured, Problem, Trouble, Waiting
 from consumer.network import Network
 from consumer.reasons import ACTIVATE, explain
-from consumer.runtime import SWITCH_SECONDS, Threads
+from consumer.runtime import Threads, tune_interpreter
 from consumer.secrets import Key
 from consumer.store import Access, database_of, streams
 from consumer.store.database import Database, NoMirror, Sql
@@ -49,7 +48,7 @@ def run_job(name: str, job: Callable[[Threads], Awaitable[T]]) -> T:
             return await job(runtime)
 
     logs.configure(logging.CRITICAL)
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     with explained(name):
         return asyncio.run(main())
 

@@ -8,7 +8,7 @@ import click
 from consumer import logs
 from consumer.cli.options import config_option
 from consumer.daemon import Daemon
-from consumer.runtime import SWITCH_SECONDS
+from consumer.runtime import tune_interpreter
 
 
 @click.command()
@@ -22,5 +22,5 @@ def run(path: Path, once: bool, patterns: tuple[str, ...]) -> None:
     Example: consumer run --once --streams 'shop-*'
     """
     logs.configure(logging.INFO)
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     sys.exit(asyncio.run(Daemon(path, patterns, once=once).run()))

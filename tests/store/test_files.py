@@ -140,3 +140,10 @@ def test_a_reporting_command_creates_no_database(world):
     for command in ("diagnose", "verify", "reconcile", "resume"):
         assert "`consumer run`" in world.run(command, "cache", code=1).err
     assert files(world) == []
+
+
+def test_an_empty_file_that_a_client_left_behind_becomes_private(world):
+    world.destination.path.touch()
+    world.destination.path.chmod(0o644)
+    loaded(world)
+    assert {path.stat().st_mode & 0o777 for path in world.folder.glob("mirror.db*")} == {0o600}
