@@ -58,8 +58,5 @@ def fairness():
         mirror, delays = rig.mirror(), []
         for _ in range(5):
             time.sleep(3)  # long enough to be idle again
-            started, key = time.monotonic(), rig.write(1, "creates", agent_id="clerk-2")["first_record_id"]
-            query = "SELECT 1 FROM memories WHERE stream = 'search-cache-2' AND record_id = ?"
-            eventually(lambda: mirror.execute(query, [key]).fetchall())  # noqa: B023
-            delays.append(time.monotonic() - started)
+            delays.append(rig.seconds_to_show(mirror, "-2"))
     report("A write beside a backlog of 1,000,000, slowest of 5", f"{max(delays):.2f} s", "target 2 s")

@@ -71,11 +71,7 @@ def keeping_up():
         share = share_of_a_core(daemon.pid, lambda: time.sleep(8))
         while len(delays) < 300:
             time.sleep(len(delays) % 7 * 0.007)  # so as not to fall in step with the worker's polls
-            started = time.monotonic()
-            key = rig.write(1, "creates")["first_record_id"]
-            query = "SELECT 1 FROM memories WHERE stream = 'search-cache' AND record_id = ?"
-            eventually(lambda key=key: mirror.execute(query, [key]).fetchall(), every=0.002)
-            delays.append(time.monotonic() - started)
+            delays.append(rig.seconds_to_show(mirror))
     p99 = statistics.quantiles(delays, n=100)[98] * 1000
     report("Write to visible at 500 writes/s, p99", f"{p99:.0f} ms", f"{share:.0%} of a core; target 100 ms, 25%")
 

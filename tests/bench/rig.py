@@ -105,6 +105,13 @@ class Rig(contextlib.ExitStack):
     def mirror(self):
         return self.enter_context(contextlib.closing(sqlite3.connect(self.folder / "mirror.db", 30)))
 
+    def seconds_to_show(self, mirror, suffix=""):
+        """Writes one record, and waits for it. `suffix` picks another stream, such as "-2"."""
+        started, key = time.monotonic(), self.write(1, "creates", agent_id=f"clerk{suffix}")["first_record_id"]
+        query = "SELECT 1 FROM memories WHERE stream = ? AND record_id = ?"
+        eventually(lambda: mirror.execute(query, [STREAM + suffix, key]).fetchall(), every=0.002)
+        return time.monotonic() - started
+
     def check(self):
         """A figure counts only if the mirror is right."""
         [(count,)] = self.mirror().execute("SELECT count(*) FROM memories WHERE stream = ?", [STREAM])
