@@ -28,6 +28,7 @@ SUSPECT_BYTES_MAX = 2 * 2**20
 WRITER_POLL_SECONDS = 0.05
 WRITER_PATIENCE_SECONDS = 60
 SAVE_SECONDS = 1
+HORIZON_CHECK_SECONDS = 2
 
 
 async def verify(stream: Stream) -> Findings:
@@ -129,8 +130,8 @@ class Verification:
         ]
         drifted = differing if reached else await self._unexplained(differing, reading, witness)
         self._pending.left_out += len(differing) - len(drifted)
-        if drifted and not await self._source.holds(reading.witness):
-            raise Diverged("The server's history changed during the verify.")
+        if drifted:
+            await self._require_history(reading.witness)
         for key in drifted:
             ours, theirs = self._source.parse(second[key]) if key in second else None, reading.records[key]
             kind = "added" if ours is None else "removed" if theirs is None else "changed"
@@ -143,6 +144,10 @@ class Verification:
                 "with no event to explain it.",
                 needs_reconcile=True,
             )
+
+    async def _require_history(self, witness: Witness) -> None:
+        if not await self._source.holds(witness):
+            raise Diverged("The server's history changed during the verify.")
 
     def _rows(self, ids: list[str], mirror: Records) -> tuple[dict[str, str], dict[str, Held], Witness | None]:
         row = streams.named(mirror.sql, self._stream.name, 0)
@@ -166,9 +171,11 @@ class Verification:
         def reached() -> bool | None:
             return self._source.reached(stream.progress.witness or horizon, horizon)
 
-        if stream.writer:
-            await stream.changed.until(reached)
-            return True
+        while stream.writer:
+            await stream.changed.until(reached, HORIZON_CHECK_SECONDS)
+            if reached():
+                return True
+            await self._require_history(horizon)  # a restore may have put it out of reach
         witness, deadline = None, math.inf
         while True:
             row = await stream.stored()

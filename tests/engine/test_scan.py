@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from tests.engine.support import Gate, Traffic, following, halts, loaded, reconcile, stored_ids, until_idle
+from tests.engine.support import (
+    Gate,
+    Traffic,
+    following,
+    halts,
+    loaded,
+    reconcile,
+    stored_ids,
+    until_idle,
+    until_polled,
+)
 from tests.support import eventually
 
 
@@ -188,3 +198,18 @@ def test_a_running_daemon_carries_on_after_a_reconcile(world):
     reconcile(world)
     world.source.write(20, "mixed")
     until_idle(world)
+
+
+def test_a_verify_does_not_wait_for_ever_for_a_position_that_a_restore_took_away(world):
+    record, *_ = world.source.write(5, "creates")
+    world.stream["poll_seconds"] = 3600  # so that the feed, as a rule, misses the lost position
+    backup, gate = world.qilbee.backup(), Gate()
+    world.faults.add("/query", skip=1, before=gate)
+    daemon = world.start()
+    gate.until_reached()
+    until_polled(world, 4)
+    world.source.update(record, "lost before it is applied")
+    world.faults.add("/diagnose", after=lambda: world.qilbee.restore(backup, keep_checkpoints=True))
+    gate.open()
+    eventually(lambda: daemon.logs("verified"))
+    assert world.mirror() == world.source.visible()
