@@ -12,7 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 SEEDS = 120
 TESTS = [
-    f"tests/engine/test_{name}.py" for name in ("protocol", "guest", "scan", "hidden_restores", "following", "clock")
+    f"tests/engine/test_{name}.py"
+    for name in ("second_reads", "protocol", "guest", "scan", "hidden_restores", "following", "clock")
 ]
 TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py"]
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))

@@ -1,0 +1,51 @@
+"""Where the mirror could quietly converge after a hidden restore, it halts: something was lost that it had shown."""
+
+import pytest
+
+from tests.engine.support import Traffic, loaded
+
+
+@pytest.mark.parametrize("lost", ["update", "rewrite", "delete"])
+def test_a_second_read_that_goes_back_halts_until_reconciled(world, lost):
+    record, *_ = loaded(world)
+    world.source.update(record, "kept")
+    backup = world.qilbee.backup()
+
+    def lose():
+        world.source.delete(record) if lost == "delete" else world.source.update(record, "lost")
+
+    def restore():
+        world.qilbee.restore(backup)
+        if lost == "rewrite":
+            world.source.update(record, "the same revision, with another body")
+
+    world.faults.add("/batch", before=lose, after=restore)
+    assert "went back" in world.once(code=3).logs("halted")[0]["message"]
+    assert world.state() == ("halted", "history_incompatible")
+    world.run("resume", "cache", code=3)
+
+
+def test_a_second_read_that_shows_something_new_needs_a_second_read_of_its_own(world):
+    record, *_ = loaded(world)
+    world.source.review(record, "rejected")  # its null is unsettled
+    backup = world.qilbee.backup()
+    traffic = Traffic(world)
+    world.faults.add(
+        "/batch",
+        skip=1,
+        before=lambda: world.source.update(record, "lost"),
+        after=lambda: world.qilbee.restore(backup),
+    )
+    world.once()
+    assert world.mirror() == world.source.visible()
+    assert traffic.ids_read().count(record) > 2
+
+
+def test_a_restore_hidden_between_two_pages_of_a_load_halts(world):
+    world.source.write(100, "creates")
+    backup = world.qilbee.backup()
+    world.source.write(5, "creates")
+    world.faults.add("/query", skip=1, before=lambda: world.qilbee.restore(backup))
+    world.once(code=3)
+    assert world.state() == ("halted", "history_incompatible")
+    assert not world.mirror()
