@@ -114,14 +114,14 @@ class Verification:
             self._stream.moves += 1
 
     async def _judge(self, suspects: dict[str, str | None], listed_at: Witness) -> None:
-        await self._mirror_reaches(listed_at)
-        first = await self._stream.look(lambda mirror: mirror.texts(suspects))
+        reached = await self._mirror_reaches(listed_at)
+        first, _, witness = await self._stream.records(partial(self._rows, list(suspects)))
         ids = [key for key, listed in suspects.items() if not same_content(first.get(key), listed)]
         if not ids:
             return
         reading = await self._source.read(ids)
-        reached = await self._mirror_reaches(reading.witness)
-        second, held, witness = await self._stream.records(partial(self._rows, ids))
+        reached &= await self._mirror_reaches(reading.witness)
+        second, held, _ = await self._stream.records(partial(self._rows, ids))
         differing = [
             key
             for key in ids

@@ -1,8 +1,11 @@
 """Where the mirror could quietly converge after a hidden restore, it halts: something was lost that it had shown."""
 
+import time
+
 import pytest
 
-from tests.engine.support import Traffic, loaded
+from tests.engine.support import Gate, Traffic, following, loaded, until_idle, until_polled
+from tests.support import eventually
 
 
 @pytest.mark.parametrize("lost", ["update", "rewrite", "delete"])
@@ -49,3 +52,23 @@ def test_a_restore_hidden_between_two_pages_of_a_load_halts(world):
     world.once(code=3)
     assert world.state() == ("halted", "history_incompatible")
     assert not world.mirror()
+
+
+def test_two_reads_of_one_record_are_never_in_flight_together(world):
+    record, *_ = loaded(world)
+    world.stream["read_concurrency"] = 2
+    following(world)
+    gate, reads = Gate(), world.qilbee.count("/batch")
+    world.faults.add("/batch", before=gate)
+    world.source.update(record, "first")
+    gate.until_reached()
+    until_polled(world)
+    pages = world.qilbee.count("/changes")
+    with world.qilbee.lock:
+        world.source.update(record, "second")
+        world.source.write(99, "creates")  # enough to fill a read, which would then go at once
+    eventually(lambda: world.qilbee.count("/changes") > pages)
+    time.sleep(0.5)
+    assert world.qilbee.count("/batch") == reads + 1
+    gate.open()
+    until_idle(world)

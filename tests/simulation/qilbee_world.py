@@ -119,6 +119,12 @@ class QilbeeWorld(World):
                     case _:
                         source.update(record_id, f"the tea {random.random()}")
 
+    def restore_destination(self):
+        super().restore_destination()
+        progress = self.oracle.progress()
+        if progress.scan or not (progress.witness or self.source.checkpoint(self.name)):
+            self.happened.add("scan forgotten")
+
     def back_up(self):
         self._backups.append(self.qilbee.backup())
 
@@ -212,7 +218,8 @@ class QilbeeWorld(World):
         ours, theirs = self.oracle.stored(), self.source.visible()
         if ours != theirs:
             return f"the mirror differs: {sorted(set(ours.items()) ^ set(theirs.items()))[:2]}"
-        if self.happened >= {"restore", "our restore"}:  # restoring both sides can leave no trace of what was sent
+        # These can leave no trace of what was sent; docs/guarantees.md lists them.
+        if self.happened >= {"restore", "our restore"} or "scan forgotten" in self.happened:
             return ""
         cached = self.receiver and {key: record for key, (_, record) in self.receiver.cache.items()}
         if self.receiver and cached != {key: json.loads(text) for key, text in theirs.items()}:

@@ -18,6 +18,11 @@ def test_the_mirror_is_right_or_the_stream_says_that_it_is_not(first):
             raise
 
 
+@pytest.mark.parametrize("seed", [212, 5931, 6522])
+def test_a_seed_that_once_found_a_fault(seed):
+    assert world_of(seed).run()
+
+
 def test_a_seed_replays_exactly_in_another_process():
     seeds = range(8)
     code = f"from tests.simulation.seeds import world_of; print(*(world_of(seed).run() for seed in {seeds}))"

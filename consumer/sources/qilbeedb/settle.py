@@ -130,7 +130,9 @@ class Settling:
                 self.notes[key] = Unsettled(False, max(prompt, last), call.before, self._horizon, evaluated_at)
             return note is not None and not note.alive
         same = held == record.revision and same_content(self._text(key), record.json)
-        if not forced and went_back(record, evaluated_at, last, note, rewritten=held == record.revision and not same):
+        rewritten = held == record.revision and not same and not forced
+        # An unknown kind of change is taken as it is read, but it does not excuse an unsettled read that was lost.
+        if (note or not forced) and went_back(record, evaluated_at, last, note, rewritten=rewritten):
             raise self._gone_back(key, record, last)
         if not same:
             self._put(record)
