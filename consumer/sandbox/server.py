@@ -132,6 +132,7 @@ class Connection:
 
     def serve(self) -> None:
         with self._socket, self._socket.makefile("rb") as reader:
+            handshake = self._server.latency  # a new connection costs a round trip of its own
             while line := reader.readline(http1.MAX_LINE_BYTES):
                 arrived = time.monotonic()
                 try:
@@ -139,6 +140,8 @@ class Connection:
                 except http1.Malformed:
                     self._socket.sendall(http1.response_head(Reply(400, {}, b""), keep_alive=False))
                     return
+                if not message.target.startswith(CONTROL_PREFIX):
+                    arrived, handshake = arrived + handshake, 0
                 if self._dropped.is_set() or not self._exchange(message, arrived):
                     return
 

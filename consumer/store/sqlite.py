@@ -61,7 +61,7 @@ class Sqlite:
             try:
                 connection = self._readers.pop()
             except IndexError:
-                connection = self._connect(["query_only = ON"])
+                connection = self._connect(["query_only = ON", "cache_size = -512"])  # each write empties it
             try:
                 connection.db.begin()
                 yield connection
