@@ -14,6 +14,7 @@ from pathlib import Path
 
 from consumer.config import Config, SteamCallStream
 from consumer.config.values import host_and_port
+from consumer.engine.backoff import Backoff, persist
 from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
 from consumer.errors import Misconfigured, Problem
@@ -27,6 +28,7 @@ from consumer.store.database import Sql
 
 PATH = "/steamcall/{stream}"
 STORE_SECONDS = 10
+STORE_TRIES = 3
 WARNING_GAP_SECONDS = 10  # anyone can reach the port, and must not be able to fill the log
 
 ports_held: set[int] = set()
@@ -49,8 +51,7 @@ class Mailbox:
         try:
             now = self._site.runtime.now()
             delivery = deliveries.accept(incoming.headers, incoming.body, self._keys, self._settings.project_id, now)
-            storing = asyncio.run_coroutine_threadsafe(self._site.write(partial(self._store, delivery)), self._loop)
-            storing.result(STORE_SECONDS)
+            asyncio.run_coroutine_threadsafe(self._keep(delivery), self._loop).result(STORE_SECONDS)
         except Invalid as invalid:
             self._warn("delivery_refused", f"Refused a webhook delivery. {invalid.message}")
             return Outgoing(400, f"{invalid.message}\n".encode())
@@ -59,6 +60,11 @@ class Mailbox:
             self._warn("delivery_not_stored", f"Could not store a webhook delivery. {cause}")
             return Outgoing(503, b"The delivery is not stored. Send it again later.\n")
         return Outgoing(204)
+
+    async def _keep(self, delivery: Delivery) -> None:
+        """A writer that takes over ends whichever transaction holds its stream, and that may be this one."""
+        write = partial(self._site.write, partial(self._store, delivery))
+        await persist(write, Backoff(self._site.runtime.random), STORE_TRIES)
 
     def _store(self, delivery: Delivery, sql: Sql) -> None:
         now_millis = self._site.now_millis()

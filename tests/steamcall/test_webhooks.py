@@ -3,7 +3,9 @@
 import json
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from consumer.errors import Misconfigured
@@ -175,6 +177,21 @@ def test_a_standby_receives_for_the_writer_and_answers_503_while_it_cannot_store
     eventually(lambda: world.held() == world.served())
     with world.destination.cluster.down():
         assert world.deliver() == 503
+
+
+@pytest.mark.postgres
+def test_a_delivery_is_stored_though_a_takeover_ends_its_transaction(world):
+    world.receive_webhooks()
+    world.follow()
+    storing = f"SELECT pid FROM pg_locks WHERE relation = '{world.destination.schema}.witness_inbox'::regclass"
+    storing += " AND mode = 'RowExclusiveLock' AND NOT granted"
+    admin = world.destination.cluster.admin
+    with ThreadPoolExecutor() as pool, psycopg.connect(world.destination.url) as other:
+        other.execute(f"LOCK {world.destination.schema}.witness_inbox IN SHARE MODE")
+        answer = pool.submit(world.deliver, world.steam.finish(captured=False))
+        eventually(lambda: admin(f"SELECT pg_terminate_backend(pid, 5000) FROM ({storing}) waiting"))
+    assert answer.result() == 204
+    eventually(lambda: world.held() == world.served())
 
 
 def test_nothing_is_stored_for_a_mirror_of_another_project(world):
