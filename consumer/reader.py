@@ -11,8 +11,8 @@ import msgspec
 from consumer.errors import Blocked, Halt, Misconfigured, Problem
 from consumer.model import Record
 from consumer.status import stored_statuses
-from consumer.store import open_database, schema, search, streams
-from consumer.store.database import Sql
+from consumer.store import open_database, schema, search, shown, streams
+from consumer.store.database import Sql, storable
 from consumer.store.search import Hit
 from consumer.store.streams import StreamRow
 from consumer.text import listed
@@ -75,7 +75,7 @@ class Mirror:
 
     def get(self, stream: str, record_id: str) -> Record | None:
         with self._snapshot(stream) as (sql, row, now):
-            return next(iter(search.shown(sql, row.id, now, "=", record_id, 1)), None)
+            return next(iter(shown.in_order(sql, row.id, now, "=", record_id, 1)), None)
 
     def records(self, stream: str) -> Iterator[Record]:
         """Every record, in id order. Each page has a snapshot of its own, so a slow loop holds nothing open."""
@@ -84,7 +84,7 @@ class Mirror:
             with self._snapshot(stream) as (sql, row, now):
                 if epoch not in (None, row.progress.epoch) and not self._allow_stale:
                     raise Stale(f"{stream} was reconciled while it was being read. Read it again.", "reconciling")
-                page, epoch = search.shown(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
+                page, epoch = shown.in_order(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
             yield from page
             if len(page) < PAGE_RECORDS:
                 return
@@ -122,7 +122,7 @@ class Mirror:
 
 def stored_row(sql: Sql, stream: str, now_millis: int) -> StreamRow:
     schema.require_current(sql)
-    if row := streams.named(sql, search.storable(stream), now_millis):
+    if row := streams.named(sql, storable(stream), now_millis):
         return row
     known = listed(streams.every(sql, now_millis))
     raise Misconfigured(f"The mirror holds no stream {stream!r}. It holds: {known}.")

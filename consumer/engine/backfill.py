@@ -7,19 +7,22 @@ writes, and no version of a record can follow a newer one.
 import asyncio
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from consumer.engine.backoff import Backoff, persist
 from consumer.engine.roster import Stillness
+from consumer.engine.seat import Site
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, Halt, Problem
 from consumer.model import Batch
 from consumer.runtime import Pace, monotonic
-from consumer.store import backfills, streams
+from consumer.store import backfills, shown, streams
 from consumer.store.backfills import Mark
 from consumer.store.database import Sql
 from consumer.store.streams import StreamRow
 from consumer.store.transaction import Effect
 
+T = TypeVar("T")
 PART_RECORDS = (100, 4000)
 GAP_SECONDS = 0.11  # a writer that waits for SQLite's lock tries ten times a second
 POLL_SECONDS = 0.2
@@ -40,10 +43,10 @@ async def backfill(stream: Stream, effect: Effect, spare: Spare | None, *, resta
     """Returns the records that this run passed on, and those that an earlier one had."""
     site, pace, stillness = stream.site, Pace(*PART_RECORDS), Stillness()
     await until_fed(stream, effect)
-    earlier, sent = await site.write(partial(begin, stream, effect, restart)), 0
+    earlier, sent = await write(site, partial(begin, stream, effect, restart)), 0
     while True:
         started = monotonic()
-        part = await site.write(partial(pass_on, stream, effect, spare, pace.size))
+        part = await write(site, partial(pass_on, stream, effect, spare, pace.size))
         sent += part.records
         if part.mark is None:
             return {"records": sent, "resumed_after": earlier}
@@ -55,6 +58,11 @@ async def backfill(stream: Stream, effect: Effect, spare: Spare | None, *, resta
         if part.beside_worker or not part.records:
             await asyncio.sleep(GAP_SECONDS)
             await until_fed(stream, effect)
+
+
+async def write(site: Site, work: Callable[[Sql], T]) -> T:
+    """A worker that takes the stream over ends any transaction that holds it, ours too."""
+    return await persist(partial(site.write, work), Backoff(site.runtime.random))
 
 
 async def until_fed(stream: Stream, effect: Effect) -> None:
@@ -99,7 +107,7 @@ def pass_on(stream: Stream, effect: Effect, spare: Spare | None, limit: int, sql
     row, now_millis = hold(stream, sql), stream.site.now_millis()
     mark = backfills.mark_of(sql, row.id, effect.name)  # none if a second command has finished the job
     limit = min(limit, spare(sql, row.id)) if spare else limit
-    texts = backfills.shown(sql, row.id, mark.last_id, max(1, limit), now_millis) if mark else {}
+    texts = shown.texts(sql, row.id, mark.last_id, max(1, limit), now_millis) if mark else {}
     if not (mark and texts):
         backfills.set_mark(sql, row.id, effect.name, None)
         return Part(None, 0, has_worker(row))

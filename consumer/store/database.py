@@ -1,11 +1,13 @@
 """The little that differs between SQLite and PostgreSQL."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from consumer.errors import Problem
 from consumer.model import Db
+
+NUL, NO_NUL = "\0", "\ufffd"  # PostgreSQL refuses the one, so both databases get the other
 
 
 class NoMirror(Problem):
@@ -51,7 +53,7 @@ class Sql(Protocol):
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None: ...
 
-    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
         """Inserts into `witness_records` and its search index. The last two columns are text, more_text."""
 
     def drop_records(self, keys: list[int]) -> None: ...
@@ -97,3 +99,7 @@ class Database(Protocol):
 def u64(value: int) -> int | str:
     """SQLite would turn a number past 63 bits into a float. As text it is exact on both databases."""
     return value if value < 2**63 else str(value)
+
+
+def storable(text: str) -> str:
+    return text.encode(errors="replace").decode().replace(NUL, NO_NUL)

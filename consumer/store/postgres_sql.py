@@ -6,7 +6,7 @@ extension, has no limit on a body's size, and finds what SQLite finds.
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -73,7 +73,7 @@ class Session:
                 for row in rows:
                     copy.write_row(row)
 
-    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
         indexed = [(*row, padded(words(f"{row[-2]} {row[-1] or ''}"))) for row in rows]
         self.insert("witness_records", [*columns, "search_text"], indexed)
 

@@ -1,6 +1,6 @@
 """One stream's records, and the notes kept about them, inside one transaction."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 from consumer.model import Gap, Held, Record, Unsettled
 from consumer.ports import Due
 from consumer.store import coverage, inbox
-from consumer.store.database import Sql, u64
+from consumer.store.database import NO_NUL, NUL, Sql, u64
 from consumer.store.streams import as_json
 
 COLUMNS = (
@@ -20,6 +20,7 @@ RANGE_ROWS = 250
 RANGE_BYTES = 4 * 2**20
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
+encode = msgspec.json.Encoder().encode
 decode_note = msgspec.json.Decoder(Unsettled).decode
 
 
@@ -38,8 +39,6 @@ class Records:
         return dict(self._select("record_id, record", "witness_records", ids))
 
     def unsettled(self, ids: Collection[str]) -> dict[str, Unsettled]:
-        if not self.has_any("witness_unsettled"):
-            return {}
         return {key: decode_note(note) for key, note in self._select("record_id, note", "witness_unsettled", ids)}
 
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due:
@@ -97,7 +96,7 @@ class Records:
             return
         # In id order, so that each page of the index is visited once.
         stream_id, records = self.stream_id, sorted(records, key=attrgetter("record_id"))
-        self.sql.add_records(COLUMNS, [as_row(stream_id, record) for record in records])
+        self.sql.add_records(COLUMNS, as_rows(stream_id, records))
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
 
@@ -125,28 +124,24 @@ class Records:
         return msgspec.json.decode(found, type=list)
 
 
-def as_row(stream_id: int, record: Record) -> tuple[Any, ...]:
-    """The JSON is stored whole. The columns read out of it lose NUL, which PostgreSQL refuses."""
-    kind, tags, text, more_text = record.kind, record.tags, record.text, record.more_text
-    if "\\u0000" in record.json:
-        kind, tags = kind and cleaned(kind), [cleaned(tag) for tag in tags]
-        text, more_text = cleaned(text), cleaned(more_text)
-    return (
-        stream_id,
-        record.record_id,
-        u64(record.revision),
-        record.valid_until_millis,
-        record.valid_until_millis,
-        record.created_at_millis,
-        record.modified_at_millis,
-        record.event_time_millis,
-        kind,
-        as_json(tags) if tags else "[]",
-        record.json,
-        text,
-        more_text or None,
-    )
-
-
-def cleaned(text: str) -> str:
-    return text.replace("\0", "\ufffd")
+def as_rows(stream_id: int, records: Sequence[Record]) -> Iterator[tuple[Any, ...]]:
+    """The JSON is stored whole. The columns read out of it lose NUL."""
+    for record in records:
+        kind, tags = record.kind, encode(record.tags).decode()
+        if "\\" in tags:
+            tags = as_json([tag.replace(NUL, NO_NUL) for tag in record.tags])
+        yield (
+            stream_id,
+            record.record_id,
+            u64(record.revision),
+            record.valid_until_millis,
+            record.valid_until_millis,
+            record.created_at_millis,
+            record.modified_at_millis,
+            record.event_time_millis,
+            kind and kind.replace(NUL, NO_NUL),
+            tags,
+            record.json,
+            record.text.replace(NUL, NO_NUL),
+            record.more_text.replace(NUL, NO_NUL) or None,
+        )

@@ -1,56 +1,23 @@
-"""Reading what the views show: by id, in order, or by ranked literal search."""
+"""Ranked literal search of what the views show."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec.json import decode
-
 from consumer.errors import Misconfigured
 from consumer.model import Record
-from consumer.store import schema
-from consumer.store.database import Match, Sql
-from consumer.store.records import cleaned
+from consumer.store.database import Match, Sql, storable
+from consumer.store.shown import SHOWN, records
 from consumer.store.words import BETWEEN_WORDS, folded, words
 
 QUERY_CHARACTERS_MAX = 1000
 SNIPPET_CHARACTERS = 160
-SHOWN = f"s.id = ? AND r.stream_id = s.id AND {schema.visible('?')}"
 
 
 class Hit(NamedTuple):
     record: Record
     score: float  # higher is better, within one search
     snippet: str
-
-
-def shown(sql: Sql, stream_id: int, now_millis: int, comparison: str, record_id: str, limit: int) -> list[Record]:
-    """In id order, where `comparison` is "=" or ">"."""
-    found = sql.rows(
-        f"""SELECT r.id FROM witness_streams s CROSS JOIN witness_records r
-        WHERE {SHOWN} AND r.stream_id = ? AND r.record_id {comparison} ? ORDER BY r.record_id LIMIT ?""",
-        [stream_id, now_millis, stream_id, storable(record_id), limit],
-    )
-    return records(sql, stream_id, [key for (key,) in found])
-
-
-def records(sql: Sql, stream_id: int, keys: list[int]) -> list[Record]:
-    """The rows with these keys, in that order."""
-    rows = sql.rows(
-        """SELECT id, record_id, coalesce(revision, 0), record, kind, text, more_text, tags, created_at_millis,
-        modified_at_millis, event_time_millis, valid_until_millis FROM witness_records WHERE id = ANY(?)""",
-        [keys],
-    )
-    cited = defaultdict[str, list[tuple[str, int]]](list)
-    links = "SELECT record_id, source_id, revision FROM witness_links WHERE stream_id = ? AND record_id = ANY(?)"
-    for record_id, source_id, revision in sql.rows(links, [stream_id, [row[1] for row in rows]]):
-        cited[record_id].append((source_id, int(revision)))
-    found = {}
-    for key, name, revision, json, kind, text, more, tags, *times in rows:
-        found[key] = Record(name, int(revision), json, kind, text, more or "", decode(tags), *times)
-        found[key].sources = sorted(cited[name])
-    return [found[key] for key in keys]
 
 
 def search(
@@ -80,10 +47,6 @@ def search(
         Hit(record, float(score), snippet(f"{record.text} {record.more_text}".strip(), terms[0]))
         for record, (_, score) in zip(best, ranked, strict=True)
     ]
-
-
-def storable(text: str) -> str:
-    return cleaned(text.encode(errors="replace").decode())
 
 
 def snippet(text: str, term: str) -> str:

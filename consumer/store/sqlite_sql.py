@@ -2,8 +2,8 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Collection, Sequence
-from itertools import chain
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -16,7 +16,7 @@ from consumer.store.sqlite_guest import guest
 from consumer.store.words import search_text
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
-ROWS_PER_INSERT = (256, 32, 4, 1)  # few sizes, so that the prepared statements are reused
+ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that the prepared statements are reused
 INDEXED = "coalesce(search_text, text || coalesce(' ' || more_text, ''))"
 DIALECT = Dialect(
     now_millis="round((julianday('now') - 2440587.5) * 86400000)",
@@ -54,6 +54,16 @@ def initial(db: sqlite_utils.Database) -> None:
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
 
 
+def statement_parts(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
+    """It takes only a statement's worth at a time, so each row is bound while the processor still caches it."""
+    rows = iter(rows)
+    while waiting := list(islice(rows, ROWS_PER_INSERT[0])):
+        for size in ROWS_PER_INSERT:
+            while len(waiting) >= size:
+                yield waiting[:size]
+                del waiting[:size]
+
+
 class Connection:
     dialect = DIALECT
 
@@ -66,21 +76,19 @@ class Connection:
     def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return self._execute(statement, params).fetchall()
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
-        done = 0
-        for size in ROWS_PER_INSERT:
-            while len(rows) - done >= size:
-                names, values = list(columns), list(chain.from_iterable(rows[done : done + size]))
-                for at in reversed(range(len(names))):  # the driver is slow to bind None
-                    if values[at] is None and values[at :: len(names)].count(None) == size:
-                        del values[at :: len(names)], names[at]
-                row = f"({','.join('?' * len(names))})"
-                self.db.execute(f"INSERT INTO {table} ({', '.join(names)}) VALUES {','.join([row] * size)}", values)
-                done += size
+    def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """OR FAIL, or SQLite would copy each page that it changes, to be able to undo this one statement."""
+        for part in statement_parts(rows):
+            names, values = list(columns), list(chain.from_iterable(part))
+            for at in reversed(range(len(names))):  # the driver is slow to bind None
+                if values[at] is None and values[at :: len(names)].count(None) == len(part):
+                    del values[at :: len(names)], names[at]
+            places = ",".join([f"({','.join('?' * len(names))})"] * len(part))
+            self.db.execute(f"INSERT OR FAIL INTO {table} ({', '.join(names)}) VALUES {places}", values)
 
-    def add_records(self, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
         [(last,)] = self.rows("SELECT coalesce(max(id), 0) FROM witness_records")
-        self.insert("witness_records", [*columns, "search_text"], [(*r, search_text(r[-2], r[-1])) for r in rows])
+        self.insert("witness_records", [*columns, "search_text"], ((*r, search_text(r[-2], r[-1])) for r in rows))
         self.run(
             f"INSERT INTO witness_search (rowid, words) SELECT id, {INDEXED} FROM witness_records WHERE id > ?",
             [last],

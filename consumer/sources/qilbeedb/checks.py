@@ -1,6 +1,5 @@
 """Whether an answer keeps the contract. Each is checked whole before any of it is used."""
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
@@ -8,8 +7,8 @@ from consumer.errors import Halt
 from consumer.model import Record
 from consumer.sources.qilbeedb.wire import ChangesPage, Cursor, Diagnostics
 
-IDS = re.compile(r"(?:[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12},)*+")
-DIGESTS = re.compile(r"(?:[0-9a-f]{64},)*+")
+HEX_AS_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
+ID, DIGEST = b"00000000-0000-0000-0000-000000000000", b"0" * 64
 
 
 def violation(what: str) -> Halt:
@@ -21,9 +20,9 @@ def require(condition: object, otherwise: str) -> None:
         raise violation(otherwise)
 
 
-def all_match(pattern: re.Pattern[str], width: int, values: Sequence[str]) -> bool:
-    joined = ",".join([*values, ""])
-    return len(joined) == (width + 1) * len(values) and bool(pattern.fullmatch(joined))
+def all_like(shape: bytes, values: Sequence[str]) -> bool:
+    """Whether each has that shape, with a lower-case hex digit for each 0."""
+    return ",".join([*values, ""]).encode().translate(HEX_AS_ZERO) == (shape + b",") * len(values)
 
 
 def one_history(cursors: Iterable[Cursor]) -> bool:
@@ -43,14 +42,14 @@ def check_page(page: ChangesPage, after: Cursor, through: Cursor, limit: int) ->
     require(one_history([after, through, *cursors]), f"{where} mixes journals")
     require(page.next_cursor == end, f"{where} has a next_cursor that is not its last event's")
     require(page.complete == (last == through.sequence) == (end == through), f"{where} misstates its end")
-    require(all_match(DIGESTS, 64, [cursor.prefix_digest for cursor in cursors]), f"{where} has a malformed digest")
-    require(all_match(IDS, 36, [entry.change.record_id for entry in page.changes]), f"{where} has a malformed id")
+    require(all_like(DIGEST, [cursor.prefix_digest for cursor in cursors]), f"{where} has a malformed digest")
+    require(all_like(ID, [entry.change.record_id for entry in page.changes]), f"{where} has a malformed id")
 
 
 def check_listing(records: Sequence[Record], after: str | None, next_after: str | None) -> None:
     ids = [record.record_id for record in records]
     where = f"the listing after {after or 'its start'}"
-    require(all_match(IDS, 36, ids if next_after is None else [*ids, next_after]), f"{where} has a malformed id")
+    require(all_like(ID, ids if next_after is None else [*ids, next_after]), f"{where} has a malformed id")
     require(all(low < high for low, high in pairwise([after or "", *ids])), f"{where} is out of order")
     if next_after is not None:
         require(next_after > (after or "") and next_after >= max(ids, default=""), f"{where} does not advance")
@@ -63,7 +62,7 @@ def check_diagnostics(seen: Diagnostics, consumer_id: str, witness: Cursor | Non
     require((checkpoint is None) == (seen.checkpoint_status == "missing"), "a diagnose misstates its checkpoint")
     require((witness is None) == (seen.witness_status == "not_provided"), "a diagnose ignores our witness")
     if tip:
-        require(tip.sequence < 2**64 and all_match(DIGESTS, 64, [tip.prefix_digest]), "a tip is malformed")
+        require(tip.sequence < 2**64 and all_like(DIGEST, [tip.prefix_digest]), "a tip is malformed")
     vouched = [(witness, seen.witness_status), (checkpoint and checkpoint.cursor, seen.checkpoint_status)]
     for cursor, status in vouched:
         if cursor and status == "compatible":

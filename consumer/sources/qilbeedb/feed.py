@@ -16,7 +16,7 @@ from consumer.sources.qilbeedb.guest import Guest
 from consumer.sources.qilbeedb.horizon import Horizon
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.verdict import judge
-from consumer.sources.qilbeedb.wire import Cursor, Entry, Position
+from consumer.sources.qilbeedb.wire import Cursor, Position
 
 PAGES_AHEAD_MAX = 32
 PAGES_AHEAD_MAX_PER_SERVER = 48
@@ -70,7 +70,7 @@ class Feed:
         await self._signal.until(self._gathered, GATHER_SECONDS)
         count = min(len(self._confirmed), self._window.size // 2)
         self._applying = pages = [self._confirmed.popleft() for _ in range(count)]
-        applied = next((page.entries[-1].cursor for page in reversed(pages) if page.entries), self._stored.applied)
+        applied = next((page.end for page in reversed(pages) if page.end), self._stored.applied)
         self._taken, self._taken_at = Position(applied, pages[-1].horizon or applied), monotonic()
         return partial(settle.settle, pages, self._taken)
 
@@ -81,8 +81,9 @@ class Feed:
             through = self._goal or self._horizon.tip
             if self._fetched != through:
                 limit = min(self._settings.page_size, self._client.reads.records(PAGE_BYTES))
-                await self._plan(await self._client.changes(self._fetched, through, limit))
-                delay = BUSY_POLL_SECONDS
+                page = settle.page_of(await self._client.changes(self._fetched, through, limit))
+                await self._plan(page)
+                self._fetched, delay = page.end or self._fetched, BUSY_POLL_SECONDS
             if self._fetched == through and not self._goal:
                 await asyncio.sleep(min(delay, self._settings.poll_seconds))
                 if delay > BUSY_POLL_SECONDS:
@@ -90,27 +91,25 @@ class Feed:
                 await self._diagnose([])
                 delay = min(delay * 2, 3600)
 
-    async def _plan(self, entries: list[Entry]) -> None:
+    async def _plan(self, page: Page) -> None:
         """Queues a page, with a read for each record that no earlier read shows at or after its event."""
-        latest = self._reads.latest
-        events = {e.change.record_id: e for e in entries if e.change.kind != settle.LEAVES_RECORD_ALONE}
+        latest, events = self._reads.latest, page.events
         shown: set[str] = set()
-        if ids := [key for key, e in events.items() if e.change.kind in settle.REVISING and key not in latest]:
+        if ids := [key for key, (_, change) in events.items() if change.kind in settle.REVISING and key not in latest]:
             notes = await self._follower.look(lambda mirror: mirror.unsettled(ids))
-            shown = {key for key, note in notes.items() if note.before >= events[key].cursor.sequence}
+            shown = {key for key, note in notes.items() if note.before >= events[key][0]}
         # Two reads of one record are never in flight together, so they are applied in the order made.
-        stale = [call for key, e in events.items() if (call := latest.get(key)) and not call.covers(e.cursor.sequence)]
+        stale = [latest[key] for key in events.keys() & latest.keys() if not latest[key].covers(events[key][0])]
         await self._signal.until(lambda: all(call.answer for call in stale))
-        page, wanted = Page(entries, settle.changes_of(entries), events), []
-        for key, entry in events.items():
+        wanted = []
+        for key, (at, change) in events.items():
             call = latest.get(key)
-            if entry.change.kind == "deleted" or (key in shown and not call):
+            if change.kind == "deleted" or (key in shown and not call):
                 continue
-            if call and call.covers(entry.cursor.sequence):
+            if call and call.covers(at):
                 page.reads[key] = call
             else:
                 wanted.append(key)
-        self._fetched = entries[-1].cursor
         self._queue(page, wanted)
 
     async def _confirm(self) -> None:
@@ -126,8 +125,8 @@ class Feed:
         if halt := judge(seen, self._taken, receipt):
             raise Doubt(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
-        waiting = (page.entries for pages in (self._applying, self._confirmed, self._reading) for page in pages)
-        oldest = next((entries[0].change.committed_at_millis for entries in waiting if entries), None)
+        waiting = (page.changes for pages in (self._applying, self._confirmed, self._reading) for page in pages)
+        oldest = next((changes[0].at_millis for changes in waiting if changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
         idle = not self._held() and self._fetched == self._horizon.tip
         self._follower.verified(Verdict(seen.pending_positions, lag, idle))

@@ -9,9 +9,11 @@ from consumer.runtime import Signal
 from consumer.sources.qilbeedb.client import Answer, Client
 from consumer.sources.qilbeedb.guest import Guest
 from consumer.sources.qilbeedb.horizon import Horizon
-from consumer.sources.qilbeedb.wire import Cursor, Entry
+from consumer.sources.qilbeedb.wire import Cursor
 
 HELD_BYTES_MAX = 5 * 2**20
+
+Event = tuple[int, Change]  # with its position
 
 
 @dataclass(slots=True, eq=False)
@@ -30,11 +32,11 @@ class Call:
 
 @dataclass(slots=True, eq=False)
 class Page:
-    """A page of the feed or, with no entries, a round of second reads and reads for expiry."""
+    """A page of the feed or, with no changes, a round of second reads and reads for expiry."""
 
-    entries: Sequence[Entry] = ()
+    end: Cursor | None = None
     changes: Sequence[Change] = ()
-    events: dict[str, Entry] = field(default_factory=dict)  # the last one that changes each record
+    events: dict[str, Event] = field(default_factory=dict)  # the last one that changes each record
     rechecks: dict[str, Unsettled | None] = field(default_factory=dict)  # None: for expiry
     reads: dict[str, Call] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)  # those it asked for; others it shares with earlier pages

@@ -19,12 +19,16 @@ REVISING = frozenset({"updated", "reviewed"})
 LEAVES_RECORD_ALONE = "embedding_attached"
 
 
-def changes_of(entries: Sequence[Entry]) -> list[Change]:
-    return [
+def page_of(entries: Sequence[Entry]) -> Page:
+    """It keeps only what is needed later, since many pages are held at once."""
+    changes = [
         Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
         for e in entries
         for c in [e.change]
     ]
+    numbered = enumerate(changes, entries[0].cursor.sequence)
+    events = {change.record_id: (at, change) for at, change in numbered if change.kind != LEAVES_RECORD_ALONE}
+    return Page(entries[-1].cursor, changes, events)
 
 
 def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
@@ -52,7 +56,7 @@ class Settling:
     def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
         self._mirror = mirror
         ids = {key for page in pages for key in (page.events or page.rechecks)}
-        created = {key for page in pages for key, entry in page.events.items() if entry.change.kind in CREATING}
+        created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
         self._stored = mirror.held(ids)
         self.stored_notes = mirror.unsettled(ids - created.difference(self._stored))  # no read precedes a creation
         self.notes = dict(self.stored_notes)
@@ -65,13 +69,13 @@ class Settling:
 
     def page(self, page: Page) -> None:
         self._horizon = page.horizon.sequence if page.horizon else 0
-        for key, entry in page.events.items():
-            self._event(key, entry, page.reads.get(key))
+        for key, (at, change) in page.events.items():
+            self._event(at, change, page.reads.get(key))
         for key, note in page.rechecks.items():
             self._recheck(key, note, page.reads[key])
 
-    def _event(self, key: str, entry: Entry, call: Call | None) -> None:
-        kind, revision = entry.change.kind, entry.change.record_revision
+    def _event(self, at: int, change: Change, call: Call | None) -> None:
+        key, kind, revision = change.record_id, change.kind, change.revision
         if kind == "deleted":  # final, so the event alone is enough
             self._remove(key, "deleted")
             self.notes.pop(key, None)
@@ -81,12 +85,12 @@ class Settling:
         held, note = self._revisions.get(key), self.notes.get(key)
         if known and not note and held is not None and held >= revision:
             return
-        if call is None or call.answer is None or (known and note and note.before >= entry.cursor.sequence):
-            self._covered_event(key, entry, note)
+        if call is None or call.answer is None or (known and note and note.before >= at):
+            self._covered_event(key, at, revision, note)
             return
         record = call.answer.records[key]
         if record and record.revision < revision:
-            raise older_than_event(key, entry)
+            raise older_than_event(key, at)
         explained = record is not None and record.revision == revision
         if record and explained and held is None and not note:  # the common case
             self._put(record)
@@ -95,16 +99,15 @@ class Settling:
         if explained:
             self.notes.pop(key, None)
 
-    def _covered_event(self, key: str, entry: Entry, note: Unsettled | None) -> None:
+    def _covered_event(self, key: str, at: int, revision: int, note: Unsettled | None) -> None:
         """An earlier read already shows the state at or after this event."""
-        revision = entry.change.record_revision
         if note is None:
             if key in self._revisions:
-                raise older_than_event(key, entry)
+                raise older_than_event(key, at)
         elif not note.alive:
             # A review's event does not say whether it rejects, so it cannot explain a null.
             self.notes[key] = replace(note, revision=max(note.revision, revision))
-        elif note.revision == revision and note.before >= entry.cursor.sequence:
+        elif note.revision == revision and note.before >= at:
             del self.notes[key]
 
     def _recheck(self, key: str, asked_for: Unsettled | None, call: Call) -> None:
@@ -177,8 +180,8 @@ def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | No
     return record.revision <= last and not (own or inherited)
 
 
-def older_than_event(key: str, entry: Entry) -> Doubt:
+def older_than_event(key: str, at: int) -> Doubt:
     return Doubt(
-        f"A read of record {key} is older than its event at position {entry.cursor.sequence}.",
+        f"A read of record {key} is older than its event at position {at}.",
         halt_as="protocol_violation",
     )
