@@ -24,7 +24,7 @@ from consumer.store import database_of
 from consumer.webhooks.courier import Queue
 from consumer.webhooks.target import targets_of
 
-EXIT_SECONDS = 4
+EXIT_SECONDS = 3
 ONCE_PATIENCE_SECONDS = 60
 PULSE_SECONDS = 1
 

@@ -15,6 +15,7 @@ from consumer.engine import backoff
 from consumer.listener import Listener, Outgoing
 from consumer.reader import Mirror
 from consumer.sandbox import Server, SteamCall
+from tests.engine.support import move_checkpoint
 from tests.support import eventually, free_port
 from tests.support.world import STREAM
 
@@ -42,23 +43,6 @@ def lose_writes(world, records=30, **restore):
     return world.mirror()
 
 
-def move_checkpoint(world, sequence):
-    """As another operator would, through the recovery route."""
-    now = world.source.checkpoint(STREAM)
-    command = {
-        "contract_version": 2,
-        "idempotency_key": f"by-hand-{now['revision']}",
-        "consumer_id": STREAM,
-        "expected_revision": now["revision"],
-        "expected_checkpoint_digest": now["checkpoint_digest"],
-        "cursor": world.source.cursor(sequence),
-        "evidence_ref": "by hand",
-    }
-    headers = {"authorization": f"Bearer {world.qilbee.key}", "content-type": "application/json"}
-    body = json.dumps({"scope": world.source.scope, "command": command}).encode()
-    assert world.qilbee.handle("POST", "/api/v2/memory/checkpoints/recover", headers, body).status == 200
-
-
 def witness_missing(world):
     loaded(world)
     world.destination.lose()
@@ -73,12 +57,12 @@ def checkpoint_missing(world):
 def checkpoint_ahead(world):
     loaded(world)
     world.source.write(10, "mixed")
-    move_checkpoint(world, world.source.tip)
+    move_checkpoint(world, world.source.tip, "by hand")
 
 
 def checkpoint_rewound(world):
     loaded(world)
-    move_checkpoint(world, 5)
+    move_checkpoint(world, 5, "by hand")
 
 
 def drift_found(world):
@@ -125,10 +109,6 @@ def retry_at_once():
     backoff.delay = lambda *_, **__: 0
 
 
-def use_key(world, key):
-    (world.folder / "api.key").write_text(key)
-
-
 def attach(name):
     for descriptor in (0, 1, 2):
         os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), descriptor)
@@ -160,7 +140,7 @@ def on_a_terminal(world, *arguments, typed=""):
 def steamcall_stream(world):
     """Makes a stand-in SteamCall the source of the world's stream."""
     with Server(steamcall := SteamCall()) as server:
-        use_key(world, steamcall.key)
+        world.use_key(steamcall.key)
         world.stream.clear()
         world.stream.update(source="steamcall", url=server.url, api_key_file="api.key", project_id=steamcall.project_id)
         steamcall.write(10)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from consumer.store import history, open_database
-from tests.commands.support import halted, loaded, use_key
+from tests.commands.support import halted, loaded
 from tests.support.world import STREAM
 
 
@@ -81,5 +81,5 @@ def test_it_says_that_only_reconcile_clears_drift(world):
 
 def test_a_refused_key_is_reported_as_blocked(world):
     loaded(world)
-    use_key(world, "qdb1_unknown")
+    world.use_key("qdb1_unknown")
     assert world.run("diagnose", STREAM, "--json", code=4).json()["reason"] == "unauthorized"

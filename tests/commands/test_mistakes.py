@@ -4,7 +4,7 @@ import time
 
 from consumer.sources.qilbeedb.horizon import KEY_SECONDS
 from tests.effects.support import SECRET, Hook, waiting
-from tests.engine.support import Traffic, loaded, reconcile, swap_key
+from tests.engine.support import Traffic, loaded, reconcile
 from tests.support import eventually
 from tests.support.world import STREAM
 
@@ -52,7 +52,7 @@ def test_a_key_that_is_swapped_during_a_reconcile_is_identified_and_used(world):
     fresh = world.qilbee.issue_key()
 
     def swap():
-        swap_key(world, fresh)
+        world.use_key(fresh)
         time.sleep(2 * KEY_SECONDS)
 
     world.faults.add("/query", after=swap)

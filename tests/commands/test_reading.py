@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from consumer import Mirror, Stale
 from consumer.errors import Problem
 from consumer.sources.qilbeedb.wire import parse
-from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections, use_key
+from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections
 from tests.support import eventually
 from tests.support.destinations import PASSWORD, SqliteFile
 from tests.support.processes import Process
@@ -60,7 +60,7 @@ def test_the_reader_and_the_plain_sql_refuse_the_same_streams(world):
         assert len(world.rows(query, [now])) == len(list(mirror.records(STREAM))) == 42
         with reader(world, verified_within=0, allow_stale=True) as exacting:
             assert (reason(exacting.get, "x"), world.rows(query, [now + 3_600_000])) == ("not_verified", [])
-        use_key(world, "qdb1_unknown")
+        world.use_key("qdb1_unknown")
         world.once(code=4)
         assert (reason(mirror.get, "x"), world.rows(query, [0])) == ("unauthorized", [])
 

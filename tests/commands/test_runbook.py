@@ -13,7 +13,7 @@ import pytest
 from consumer.engine import drop
 from consumer.reasons import BLOCKS, HALTS
 from tests.commands import support
-from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, use_key, webhook
+from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, webhook
 from tests.support import eventually
 from tests.support.world import STREAM
 
@@ -89,10 +89,10 @@ def handler_failed(world):
 def wrong_key(key_of, code=4):
     def scene(world):
         loaded(world)
-        use_key(world, key_of(world.qilbee))
+        world.use_key(key_of(world.qilbee))
         world.once(code=code)
         yield
-        use_key(world, world.qilbee.key)
+        world.use_key(world.qilbee.key)
         yield
 
     return scene
@@ -101,11 +101,11 @@ def wrong_key(key_of, code=4):
 def restored_keys(world):
     loaded(world)
     backup = world.qilbee.backup()
-    use_key(world, world.qilbee.issue_key())
+    world.use_key(world.qilbee.issue_key())
     world.restore(backup)
     world.once(code=4)
     yield
-    use_key(world, world.qilbee.issue_key())
+    world.use_key(world.qilbee.issue_key())
     yield
 
 

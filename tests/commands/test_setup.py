@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.commands.support import halted, loaded, steamcall_stream, use_key
+from tests.commands.support import halted, loaded, steamcall_stream
 from tests.support.world import STREAM
 
 SCOPE = ("--project", "shop", "--agent", "clerk")
@@ -28,7 +28,7 @@ def grant(project, agent, mission=None, visibility="shared"):
 def test_init_writes_a_working_stream_for_each_grant_whatever_its_text(world):
     owner = {"tenant": 'a "b" \\n 😀', "subject": "x''' #]"}
     grants = [grant("Café", "a.b"), grant("cafe", "a b"), grant("東京", "😀", "m = 1", "private"), grant("東", "京")]
-    use_key(world, key := world.qilbee.issue_key(grants=grants, **owner))
+    world.use_key(key := world.qilbee.issue_key(grants=grants, **owner))
     sources = [world.qilbee.partition(**scope, **owner) for scope in grants]
     for source in sources:
         source.write(3, "creates")
@@ -71,12 +71,12 @@ def test_init_explains_what_it_cannot_use_and_writes_nothing(world):
     assert "--name must be" in init(world, *SCOPE, "--name", "no spaces", code=2)
     assert "secret" not in init(world, url=world.server.url.replace("//", "//me:secret@"), code=2)
     assert "not QilbeeDB" in init(world, url=world.server.url + "/elsewhere", code=2)
-    use_key(world, world.qilbee.issue_key(grants=[grant("a", "b"), grant("a", "c")]))
+    world.use_key(world.qilbee.issue_key(grants=[grant("a", "b"), grant("a", "c")]))
     assert "no such scope" in init(world, *SCOPE, code=2)
     assert "there are 2" in init(world, "--name", "one", code=2)
-    use_key(world, world.qilbee.issue_key(capabilities=["memory_read"]))
+    world.use_key(world.qilbee.issue_key(capabilities=["memory_read"]))
     assert "lacks memory_checkpoint" in init(world, *SCOPE, code=2)
-    use_key(world, "qdb1_unknown")
+    world.use_key("qdb1_unknown")
     assert "does not know this key" in init(world, *SCOPE, code=2)
 
 
@@ -110,7 +110,7 @@ def test_doctor_passes_a_sound_set_up_and_writes_nothing_anywhere(world):
 
 
 def keyed(**spec):
-    return lambda world: use_key(world, world.qilbee.issue_key(**spec))
+    return lambda world: world.use_key(world.qilbee.issue_key(**spec))
 
 
 def skewed(seconds):
@@ -119,8 +119,8 @@ def skewed(seconds):
 
 FAULTS = {
     "misspelt": (lambda world: world.stream.update(pagesize=1), "config", "Did you mean page_size"),
-    "no key": (lambda world: use_key(world, ""), "key", "Put the key in it"),
-    "bad key": (lambda world: use_key(world, "qdb1_unknown"), "identity", "put a valid key in place"),
+    "no key": (lambda world: world.use_key(""), "key", "Put the key in it"),
+    "bad key": (lambda world: world.use_key("qdb1_unknown"), "identity", "put a valid key in place"),
     "tenant": (keyed(tenant="other"), "identity", "correct tenant_id"),
     "capability": (keyed(capabilities=["memory_read"]), "capabilities", "lacks memory_checkpoint"),
     "grant": (keyed(grants=[grant("a", "b")]), "capabilities", "this scope"),

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.commands.support import halted, loaded, use_key
+from tests.commands.support import halted, loaded
 from tests.support.world import STREAM
 
 
@@ -69,7 +69,7 @@ def test_a_halted_or_blocked_stream_is_not_verified(world):
     halted(world)
     assert "history_incompatible" in world.run("verify", STREAM, code=3).err
     world.run("reconcile", STREAM, "--apply", "--evidence", "INC-1")
-    use_key(world, "qdb1_unknown")
+    world.use_key("qdb1_unknown")
     assert "unauthorized" in world.run("verify", STREAM, code=4).err
 
 

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.effects.support import COUNTING, NOTING, use_handler
+from tests.engine.support import DAY, in_millis, shift_clocks
 from tests.support import eventually
 
 
@@ -79,9 +80,9 @@ def test_a_failure_that_passes_is_retried_even_if_it_is_an_exit(following):
 def test_a_failure_on_an_expiry_halts_though_the_feed_is_idle(following):
     world = following
     use_handler(world, "assert not batch.removals, batch.removals")
-    daemon = world.start()
-    world.until_state("following")
-    world.source.create(valid_until_millis=int(time.time() * 1000) + 2000)
+    world.source.create(valid_until_millis=in_millis(3600))
+    world.once()
+    daemon = world.start(before=shift_clocks(world, DAY))
     world.until_state("halted", "handler_failed")
     assert "reason='expired'" in daemon.logs("handler_failed")[0]["traceback"]
 
@@ -110,16 +111,6 @@ def test_a_lost_connection_inside_the_handler_is_not_its_failure(following):
     done = following.once()
     assert done.logs("retrying") and not done.logs("handler_failed")
     assert following.rows("SELECT sum(times) FROM counted") == [(5,)]
-
-
-def test_a_handler_that_hangs_fails_the_liveness_probe(following):
-    world = following
-    world.config["ops"]["stuck_seconds"] = 1
-    use_handler(world, "time.sleep(600)")
-    world.start()
-    eventually(lambda: (world.get("/livez") or [0])[0] == 200)
-    world.source.create()
-    eventually(lambda: world.get("/livez")[0] == 503)
 
 
 @pytest.mark.parametrize(

@@ -239,7 +239,7 @@ def test_a_standby_takes_delivery_over(world, add_hook, fate):
     first = world.start()
     eventually(lambda: hook.requests)
     if fate == signal.SIGSTOP:
-        first.signal(fate)
+        world.freeze_between_writes(first)
     hook.recover()
     world.config["ops"]["listen"] = f"127.0.0.1:{free_port()}"
     second = world.start()

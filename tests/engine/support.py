@@ -4,10 +4,13 @@ import json
 import threading
 import time
 import uuid
+from functools import partial
 from typing import Any, NamedTuple
 
 from tests.support import eventually
 from tests.support.world import STREAM
+
+DAY = 86400
 
 
 class Exchange(NamedTuple):
@@ -59,6 +62,23 @@ class Gate:
 
 def in_millis(seconds):
     return int((time.time() + seconds) * 1000)
+
+
+def skew_clock(path):
+    true_time = time.time
+    time.time = lambda: true_time() + float(path.read_text())
+
+
+def set_skew(world, seconds):
+    """A worker started with this as its `before` has a wall clock that is off by the last seconds given."""
+    (world.folder / "skew.new").write_text(str(seconds))
+    return partial(skew_clock, (world.folder / "skew.new").replace(world.folder / "skew"))
+
+
+def shift_clocks(world, seconds):
+    """As `set_skew`, and the server's clock moves too."""
+    world.qilbee.clock = lambda: time.time() + seconds
+    return set_skew(world, seconds)
 
 
 def loaded(world, count=5):
@@ -122,8 +142,3 @@ def move_checkpoint(world, sequence, evidence=None):
     body = json.dumps({"scope": world.source.scope, "command": command}).encode()
     reply = world.qilbee.handle("POST", "/api/v2/memory/checkpoints" + ("/recover" if evidence else ""), headers, body)
     assert reply.status == 200, reply.body
-
-
-def swap_key(world, key):
-    (world.folder / "new.key").write_text(key + "\n")
-    (world.folder / "new.key").replace(world.folder / "api.key")

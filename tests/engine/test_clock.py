@@ -1,25 +1,21 @@
 """Our wall clock may be anywhere, and may step either way."""
 
 import time
-from functools import partial
 
 import pytest
 
-from tests.engine.support import Traffic, following, in_millis, loaded, stored_ids, until_idle, until_polled
+from tests.engine.support import (
+    DAY,
+    Traffic,
+    following,
+    in_millis,
+    loaded,
+    set_skew,
+    stored_ids,
+    until_idle,
+    until_polled,
+)
 from tests.support import eventually
-
-DAY = 86400
-
-
-def skew_clock(path):
-    """In the worker's process, the wall clock is off by the seconds in that file."""
-    true_time = time.time
-    time.time = lambda: true_time() + float(path.read_text())
-
-
-def set_skew(world, seconds):
-    (world.folder / "skew.new").write_text(str(seconds))
-    return partial(skew_clock, (world.folder / "skew.new").replace(world.folder / "skew"))
 
 
 @pytest.mark.both

@@ -1,7 +1,7 @@
 """Our requests, and the stand-in's answers to them, against the JSON Schema of QilbeeDB's routes."""
 
 from consumer.sources.qilbeedb.api import ROUTES
-from tests.engine.support import Traffic, halts, move_checkpoint, reconcile, swap_key
+from tests.engine.support import Traffic, halts, move_checkpoint, reconcile
 from tests.sandbox.support import SHAPES, validator
 
 
@@ -9,7 +9,7 @@ def test_every_request_and_answer_of_a_whole_life_is_valid(world):
     traffic = Traffic(world)
     world.stream["scope"]["mission_id"] = "winter"
     world.source = world.qilbee.partition(mission_id="winter")
-    swap_key(world, world.qilbee.writer_key)
+    world.use_key(world.qilbee.writer_key)
     world.run("activate", "cache", env={"QILBEE_API_KEY": world.qilbee.writer_key})
     world.faults.add("/batch", code="retrieval_busy")
     for _ in range(2):

@@ -2,8 +2,7 @@
 
 import pytest
 
-from tests.engine.support import in_millis, stored_ids
-from tests.support import eventually
+from tests.engine.support import DAY, in_millis, shift_clocks, stored_ids
 
 pytestmark = pytest.mark.both
 
@@ -55,15 +54,14 @@ def test_sequences_past_63_bits_are_exact(world):
 def test_an_expired_record_leaves_the_view_at_once_and_the_table_after_a_read(world):
     world.source.activate()
     world.once()
-    until = in_millis(1.5)
+    yesterday, until = shift_clocks(world, -DAY), in_millis(-3600)
     brief = world.source.create("brief", valid_until_millis=until)
     child = world.source.derive([brief], "child")
     grandchild = world.source.derive([child], "grandchild")
-    world.once()
-    assert world.rows("SELECT expires_at_millis FROM memories") == [(until,)] * 3
-    eventually(lambda: not world.mirror())
-    assert stored_ids(world) == {brief, child, grandchild}
-    world.once()
+    world.once(before=yesterday)
+    assert world.rows("SELECT expires_at_millis FROM witness_records") == [(until,)] * 3
+    assert (world.mirror(), stored_ids(world)) == ({}, {brief, child, grandchild})
+    world.once(before=shift_clocks(world, 0))
     assert stored_ids(world) == set()
 
 

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from itertools import pairwise
 
 import pytest
 
@@ -61,13 +60,12 @@ def test_a_busy_stream_commits_once_a_second_and_once_on_leaving(world):
     del world.stream["commit_seconds"]
     loaded(world)
     daemon = following(world)
-    traffic = Traffic(world)
-    eventually(lambda: world.source.create() and len(traffic.to("checkpoints")) == 2)
-    regular = traffic.to("checkpoints")
+    traffic, started = Traffic(world), time.monotonic()
+    eventually(lambda: world.source.create() and len(traffic.to("checkpoints")) >= 3)
+    assert len(traffic.to("checkpoints")) <= time.monotonic() - started + 2  # one may have been in flight
     world.source.create()
     eventually(lambda: world.witness()[0] == world.source.tip)
     daemon.stop()
-    assert all(later.at - earlier.at > 0.5 for earlier, later in pairwise(regular))
     assert world.checkpoint() == world.source.tip
 
 

@@ -146,7 +146,7 @@ def test_sigterm_does_not_wait_for_a_destination_that_is_locked(world):
 def test_sigterm_as_pid_1(world):
     unshare = [tool("unshare", "util-linux"), "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("this machine allows no PID namespace")
+        pytest.skip("this machine allows no PID namespace")  # no package would change that
     world.source.create()
     parent = subprocess.Popen([*unshare, INSTALLED, "run", "--config", world.save()])
     try:

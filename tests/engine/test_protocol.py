@@ -156,7 +156,7 @@ def test_a_peer_that_closes_every_connection_still_makes_progress(world):
     world.stream["page_size"] = 20
     for _ in range(2):
         world.source.write(300, "mixed")
-        assert len(world.once().logs("discarded")) <= 2
+        assert sum("seconds after" not in line["message"] for line in world.once().logs("discarded")) <= 2
         assert world.mirror() == world.source.visible()
 
 

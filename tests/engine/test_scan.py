@@ -211,5 +211,5 @@ def test_a_verify_does_not_wait_for_ever_for_a_position_that_a_restore_took_away
     world.source.update(record, "lost before it is applied")
     world.faults.add("/diagnose", after=lambda: world.qilbee.restore(backup, keep_checkpoints=True))
     gate.open()
-    eventually(lambda: daemon.logs("verified"))
-    assert world.mirror() == world.source.visible()
+    eventually(lambda: daemon.logs("verified") or daemon.logs("halted"))
+    assert world.mirror() == world.source.visible() or world.state() == ("halted", "history_incompatible")

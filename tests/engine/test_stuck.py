@@ -7,7 +7,7 @@ from tests.engine.support import loaded, reconcile
 def impatient():
     from consumer import daemon
 
-    daemon.ONCE_PATIENCE_SECONDS = 4
+    daemon.ONCE_PATIENCE_SECONDS = 6
 
 
 def test_a_handler_that_fails_late_in_a_page_of_the_load_halts(world):

@@ -16,7 +16,6 @@ from tests.engine.support import (
     loaded,
     move_checkpoint,
     reconcile,
-    swap_key,
     until_idle,
 )
 from tests.support import eventually
@@ -96,7 +95,7 @@ def test_a_revoked_key_blocks_and_a_swapped_file_is_picked_up(world):
     world.until_state("blocked", "unauthorized")
     assert world.status()["pending_positions"] is None
     world.run("status", code=4)
-    swap_key(world, world.qilbee.issue_key())
+    world.use_key(world.qilbee.issue_key())
     world.source.create()
     until_idle(world)
     assert "qdb1_" not in daemon.err
@@ -105,7 +104,7 @@ def test_a_revoked_key_blocks_and_a_swapped_file_is_picked_up(world):
 def test_a_key_rotated_ahead_of_time_is_used_with_no_block(world):
     loaded(world)
     daemon, checks = following(world), world.qilbee.count("/identity")
-    swap_key(world, world.qilbee.issue_key())
+    world.use_key(world.qilbee.issue_key())
     eventually(lambda: world.qilbee.count("/identity") > checks)
     world.qilbee.revoke_key(world.qilbee.key)
     world.source.create()
@@ -115,7 +114,7 @@ def test_a_key_rotated_ahead_of_time_is_used_with_no_block(world):
 
 def test_a_key_that_lacks_a_capability_blocks(world):
     world.source.create()
-    swap_key(world, world.qilbee.issue_key(capabilities=["memory_read"]))
+    world.use_key(world.qilbee.issue_key(capabilities=["memory_read"]))
     assert "403" in world.once(code=4).logs("blocked")[0]["message"]
 
 
@@ -123,12 +122,12 @@ def test_a_key_that_lacks_a_capability_blocks(world):
 def test_the_key_of_another_tenant_or_subject_blocks_and_does_not_pass_for_a_restore(world, whose):
     loaded(world)
     daemon, before = following(world), world.progress()
-    swap_key(world, world.qilbee.issue_key(**whose))
+    world.use_key(world.qilbee.issue_key(**whose))
     world.until_state("blocked", "identity_mismatch")
     said = daemon.logs("blocked")[0]["message"]
     assert "'globex'" in said and "tenant 'acme', subject 'search-service'" in said
     assert world.progress()["witness"] == before["witness"]
-    swap_key(world, world.qilbee.key)
+    world.use_key(world.qilbee.key)
     until_idle(world)
 
 
@@ -305,6 +304,9 @@ def test_one_servers_silence_does_not_hold_up_a_stream_on_another(world):
 
 
 def test_loads_that_hang_on_one_server_do_not_hold_up_a_load_from_another(world):
+    def all_hang():
+        return stuck.count("/query") and stuck.count("/diagnose") >= 20
+
     stuck = Qilbee()
     stuck.faults.add("/query", delay=60, times=None)
     with Server(stuck) as server:
@@ -312,7 +314,7 @@ def test_loads_that_hang_on_one_server_do_not_hold_up_a_load_from_another(world)
             stuck.partition(agent_id=name).create()
             world.add_stream(name, name, url=server.url)
         world.source.write(20, "mixed")
-        world.faults.add("/identity", before=lambda: eventually(lambda: stuck.count("/diagnose") >= 24))
+        world.faults.add("/identity", before=lambda: eventually(all_hang))
         world.start()
         world.until_in_step()
 

@@ -45,7 +45,7 @@ def test_a_frozen_writer_is_replaced_and_writes_nothing_when_it_wakes(world):
         writer.signal(signal.SIGSTOP)
         unpause_handler(world)
     else:
-        freeze_between_writes(world, writer)
+        world.freeze_between_writes(writer)
     with busy(world):
         until_applying(world, seconds=30)
         writer.signal(signal.SIGCONT)
@@ -54,12 +54,6 @@ def test_a_frozen_writer_is_replaced_and_writes_nothing_when_it_wakes(world):
     assert_each_event_counted_once(world)
     assert states(world, standby) == {STREAM: "following"}
     assert not writer.logs("halted")
-
-
-def freeze_between_writes(world, writer):
-    """Nothing can take SQLite's own write lock from a process that is frozen inside a transaction."""
-    with world.destination.write_lock():
-        writer.signal(signal.SIGSTOP)
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 import tomllib
 from contextlib import closing
 from hashlib import sha256
@@ -17,6 +16,7 @@ from click.testing import CliRunner
 from consumer.cli.sandbox import sandbox
 from consumer.sandbox import Qilbee, Server
 from consumer.sandbox.host import Options, Remote, SandboxError, running
+from tests.support import eventually
 
 
 def invoke(*arguments):
@@ -84,8 +84,7 @@ def test_a_benchmark_can_steer_it(tmp_path):
         remote.call("delete", agent_id="b", record_id=source)
         assert remote.call("stats", agent_id="b")["visible"] == 0
         remote.call("settings", rate=1000, latency_ms=20)
-        time.sleep(0.1)
-        assert remote.call("settings", rate=0)["tips"]["qilbeedb"] > 0
+        eventually(lambda: remote.call("settings")["tips"]["qilbeedb"] > 0)
         assert world.servers["qilbeedb"].latency == 0.02
         with pytest.raises(SandboxError, match="unknown field"):
             remote.call("write", cuont=1)

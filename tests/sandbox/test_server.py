@@ -1,6 +1,7 @@
 """The socket, and faults with and without it."""
 
 import ssl
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -55,13 +56,16 @@ def test_tls(api):
 def test_slots_are_held_during_latency(api):
     def read(_):
         with connect(server) as connection:
+            connection.connect()
+            together.wait(10)
             connection.request("POST", BATCH, batch_body([UNKNOWN_ID]), headers_for(api.key))
             return connection.getresponse().status
 
-    with Server(api.server, latency=0.4) as server, ThreadPoolExecutor(3) as pool:
+    together = threading.Barrier(3)
+    with Server(api.server, latency=1) as server, ThreadPoolExecutor(3) as pool:
         started = time.monotonic()
         assert sorted(pool.map(read, range(3))) == [200, 200, 503]
-        assert time.monotonic() - started >= 0.4
+        assert time.monotonic() - started >= 1
     assert (api.server.peak_batch_reads, api.batch([UNKNOWN_ID]).status) == (3, 200)
 
 

@@ -15,10 +15,10 @@ class SteamWorld(World):
         super().__init__(folder, destination)
         self.server.stop()
         self.steam = self.source = SteamCall()
-        self.faults, self.server = self.steam.faults, Server(self.steam).start()
+        self.faults, self.server = self.steam.faults, Server(self.steam, port=free_port()).start()
         self.requests = []
         self.steam.observer = lambda method, target, body, reply: self.requests.append((method, target))
-        (folder / "api.key").write_text(self.steam.key + "\n")
+        self.use_key(self.steam.key)
         self.stream = self.config["streams"][STREAM] = {
             "source": "steamcall",
             "url": self.server.url,

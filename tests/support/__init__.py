@@ -1,5 +1,7 @@
 """What the tests share: real processes, real databases, and a worker set up against the stand-in."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import socket
@@ -17,10 +19,22 @@ def eventually(condition, seconds=20, every=0.02):
     return value
 
 
+def own_ports():
+    """Each test process has a range to itself, below those that the kernel gives to outgoing connections."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    for turn in itertools.count(os.getpid() * 37):  # so that two runs at once seldom meet
+        yield 10_000 + worker % 22 * 1000 + turn % 1000
+
+
+ports = own_ports()
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(ports, 1000):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no port is free")
 
 
 def tool(name, package, path=None):

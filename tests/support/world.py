@@ -1,6 +1,8 @@
 """A folder with a config, a destination and a stand-in QilbeeDB, and the commands that run in it."""
 
+import contextlib
 import json
+import signal
 import urllib.error
 import urllib.request
 
@@ -25,10 +27,10 @@ class World:
         self.qilbee = Qilbee()
         self.source = self.qilbee.partition()
         self.faults = self.qilbee.faults
-        self.server = Server(self.qilbee).__enter__()
+        self.server = Server(self.qilbee, port=free_port()).start()
         self.port = free_port()
         self.processes = []
-        (folder / "api.key").write_text(self.qilbee.key + "\n")
+        self.use_key(self.qilbee.key)
         ops = {"listen": f"127.0.0.1:{self.port}"}
         self.config = {"destination": dict(destination.settings), "ops": ops, "streams": {}}
         self.stream = self.add_stream(STREAM, "clerk")
@@ -47,6 +49,10 @@ class World:
             **settings,
         }
         return self.config["streams"][name]
+
+    def use_key(self, key):
+        (self.folder / "new.key").write_text(key + "\n")
+        (self.folder / "new.key").replace(self.folder / "api.key")
 
     def save(self):
         draft = self.folder / "config.draft"
@@ -110,6 +116,11 @@ class World:
         self.qilbee.restore(backup, **options)
         self.server.drop_connections()
 
+    def freeze_between_writes(self, process):
+        """Nothing can take SQLite's own write lock from a process that is frozen inside a transaction."""
+        with self.destination.write_lock() if self.destination.kind == "sqlite" else contextlib.nullcontext():
+            process.signal(signal.SIGSTOP)
+
     def get(self, path, port=None):
         """Status and text from the daemon's port, or None while it is closed."""
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -125,4 +136,4 @@ class World:
         for process in self.processes:
             process.kill()
             print(process.err[-4000:], end="")  # shown when the test fails
-        self.server.__exit__(None, None, None)
+        self.server.stop()
