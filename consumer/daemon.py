@@ -16,7 +16,7 @@ from consumer.effects import effects_for
 from consumer.engine.backoff import Backoff
 from consumer.engine.live import Live
 from consumer.engine.seat import Site
-from consumer.errors import Blocked, Halt, Problem, Trouble
+from consumer.errors import Problem, Trouble, exit_code_of
 from consumer.fleet import Fleet, selected
 from consumer.logs import log
 from consumer.runtime import Threads, monotonic, race
@@ -34,6 +34,7 @@ class Daemon:
 
     def __init__(self, path: Path, patterns: Sequence[str], *, once: bool) -> None:
         self._path, self._patterns, self._once = path, patterns, once
+        self._stopped_code = 1 if once else 0  # 0 from `--once` would say that the mirror has caught up
         self._config = load(path)
         self._runtime = Threads()
         self._network = assembly.network_on(self._runtime)
@@ -68,7 +69,7 @@ class Daemon:
         code = 1
         try:
             await race(self._work(reloading), self._serve(), self._keep_pulse(), self._signalled(stopping))
-            code = 0 if stopping.is_set() else self._outcome()
+            code = self._stopped_code if stopping.is_set() else self._outcome()
         finally:
             exit_within(EXIT_SECONDS, code)
             if self._fleet:
@@ -138,7 +139,9 @@ class Daemon:
 
     async def _signalled(self, stopping: asyncio.Event) -> None:
         await stopping.wait()
-        exit_within(EXIT_SECONDS, 0)
+        if self._once:
+            log(logging.WARNING, "interrupted", "Stopped before it had caught up. Nothing is lost: run it again.")
+        exit_within(EXIT_SECONDS, self._stopped_code)
 
     async def _until_stalled(self) -> None:
         seen, since = 0, monotonic()
@@ -146,15 +149,14 @@ class Daemon:
             await asyncio.sleep(PULSE_SECONDS)
             if self._fleet and self._fleet.advances() != seen:
                 seen, since = self._fleet.advances(), monotonic()
-        if self._outcome() in (Halt.exit_code, Blocked.exit_code):
+        if exit_code_of({live.state for live in self.lives()}):
             return
         stuck = [f"{live.name} is {live.state}. " for live in self.lives() if live.state != "stopped"]
         raise Problem(f"Nothing has moved for a minute. {''.join(stuck)}See the log above, or run `consumer doctor`.")
 
     def _outcome(self) -> int:
         states = {live.state for live in self.lives()}
-        codes = {"halted": Halt.exit_code, "blocked": Blocked.exit_code, "waiting": 1}
-        return next((code for state, code in codes.items() if state in states), 0)
+        return exit_code_of(states) or int("waiting" in states)
 
 
 def needing_restart(old: Config, new: Config) -> bool:

@@ -1,5 +1,7 @@
 """Every expected failure. The class says what the worker does about it, and the exit code."""
 
+from collections.abc import Collection
+
 from consumer.text import printable
 
 
@@ -79,3 +81,8 @@ class Halt(Problem):
         self.reason = reason
         self.needs_reconcile = needs_reconcile
         self.receivers_unknown = receivers_unknown or reason in ("witness_missing", "checkpoint_ahead")
+
+
+def exit_code_of(states: Collection[str]) -> int:
+    """For a command that reports on streams in these states."""
+    return Halt.exit_code if "halted" in states else Blocked.exit_code if "blocked" in states else 0

@@ -10,7 +10,7 @@ from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import cell, print_json, print_table, say
 from consumer.config import load
 from consumer.engine.examine import diagnosis
-from consumer.errors import Blocked, Halt
+from consumer.errors import exit_code_of
 
 
 @click.command()
@@ -27,7 +27,7 @@ def diagnose(name: str, path: Path, as_json: bool) -> None:
     """
     found = on_stream(load(path), name, diagnosis)
     print_json(found) if as_json else show(found)
-    sys.exit({"halted": Halt.exit_code, "blocked": Blocked.exit_code}.get(found["state"], 0))
+    sys.exit(exit_code_of([found["state"]]))
 
 
 def show(found: dict[str, Any]) -> None:

@@ -87,7 +87,7 @@ def print_plan(name: str, plan: dict[str, Any]) -> None:
 
 def print_outcome(name: str, done: dict[str, Any]) -> None:
     if done["already_done"]:
-        say(f"{name} was already reconciled with this evidence, so nothing changed. For another repair, give another.")
+        say(f"{name} was already reconciled with this evidence and still matches the server, so nothing changed.")
     say(f"Reconciled {name} into epoch {done['epoch']}: {counts(done)}.", colour="green")
     say(f"A running worker carries on by itself. To prove the result: consumer verify {name}")
     say(f"Every displaced row is kept: consumer history {name} --export lost.jsonl")

@@ -8,7 +8,7 @@ import click
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
-from consumer.errors import Blocked, Halt
+from consumer.errors import exit_code_of
 from consumer.status import leftovers_note, statuses
 
 COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
@@ -34,8 +34,7 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
         if leftovers:
             say()
             say(leftovers_note(leftovers))
-    states = {stream["state"] for stream in streams}
-    sys.exit(Halt.exit_code if "halted" in states else Blocked.exit_code if "blocked" in states else 0)
+    sys.exit(exit_code_of({stream["state"] for stream in streams}))
 
 
 def show(streams: list[dict[str, Any]], rows_max: int) -> None:

@@ -18,7 +18,7 @@ def target_named(config: Config, stream: str, name: str) -> str:
     """The name of that effect. A webhook that is called "handler" comes before the handler."""
     webhooks, handler = config.webhooks_of(stream), config.stream(stream).handler
     if name in webhooks:
-        if not Webhook(name, webhooks[name]).takes(outbox.RECORDS):
+        if not Webhook(name, webhooks[name]).sends_records:
             raise Misconfigured(f"Webhook {name} takes no records. Add {outbox.RECORDS!r} to its types.")
         return name
     if name in config.webhooks:

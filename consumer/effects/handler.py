@@ -16,6 +16,8 @@ from consumer.store.guest import Outage
 
 
 class Handler:
+    sends_records = False
+
     def __init__(self, name: str, function: Apply) -> None:
         self.name, self._function = name, function
 

@@ -17,13 +17,14 @@ RECONCILED = "stream.reconciled"
 class Webhook:
     def __init__(self, name: str, settings: WebhookSettings) -> None:
         self.name, self._settings = name, settings
+        self.sends_records = self.takes(RECORDS)
 
     def takes(self, kind: str) -> bool:
         return self._settings.types is None or kind in self._settings.types
 
     def admit(self, sql: Sql, stream_id: int) -> None:
         bound = self._settings.outbox_records_max
-        if self.takes(RECORDS) and outbox.records_waiting(sql, stream_id, self.name) >= bound:
+        if self.sends_records and outbox.records_waiting(sql, stream_id, self.name) >= bound:
             said = f"The outbox of webhook {self.name} is at its bound of {bound:,} records. Nothing is dropped."
             raise Blocked("outbox_full", said, retry_after=1)
 
@@ -32,7 +33,7 @@ class Webhook:
         return (self._settings.outbox_records_max + 1) // 2 - outbox.records_waiting(sql, stream_id, self.name)
 
     def apply(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None:
-        if self.takes(RECORDS) and (batch.puts or batch.removals):
+        if self.sends_records and (batch.puts or batch.removals):
             tail = Tail(sql, stream_id, self.name, now_millis)
             tail.append(bodies.changed(batch, tail.next_sequence, now_millis, self._settings.message_bytes_max))
 
@@ -42,7 +43,7 @@ class Webhook:
         self, sql: Sql, stream_id: int, stream: str, kind: str, detail: Mapping[str, Any], now_millis: int
     ) -> None:
         kind = f"stream.{kind}"
-        follows_records = kind == RECONCILED and self.takes(RECORDS)
+        follows_records = kind == RECONCILED and self.sends_records
         # A full reconcile sends no removal for what we have forgotten, so its notice is one that cannot be filtered.
         if self.takes(kind) or (follows_records and detail["full"]):
             tail = Tail(sql, stream_id, self.name, now_millis)

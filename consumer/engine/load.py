@@ -28,6 +28,7 @@ async def apply_listing(stream: Stream) -> None:
 
     async def apply(part: Part) -> None:
         nonlocal logged_at
+        await commit_before_sending(stream)
         await stream.write(partial(apply_part, stream, part))
         stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.site.now_millis()
         found = part.difference
@@ -55,6 +56,13 @@ async def apply_listing(stream: Stream) -> None:
         stream.moves += 1
         after = ids[-1]
     stream.live.load_fraction = None
+
+
+async def commit_before_sending(stream: Stream) -> None:
+    """Should the destination be lost in its first load, only a checkpoint could show that receivers hold records."""
+    now = stream.progress
+    if now.scan and now.scan.purpose == "load" and not now.receipt and any(it.sends_records for it in stream.effects):
+        await stream.commit()
 
 
 def apply_part(stream: Stream, part: Part, transaction: Transaction) -> None:

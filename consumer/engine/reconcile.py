@@ -12,6 +12,7 @@ from consumer.engine.load import apply_listing, end_scan
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
+from consumer.engine.verify import verify
 from consumer.errors import Diverged, Halt, Problem
 from consumer.model import Gap, Step, Witness
 from consumer.store import history
@@ -53,12 +54,13 @@ async def plan(stream: Stream) -> Findings:
 
 
 async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
-    """Returns the history's entry for it. Repeated after it has finished, it changes nothing."""
+    """Returns the history's entry for it. Repeated on a mirror that is right, it changes nothing."""
     backoff = Backoff(stream.site.runtime.random, lambda: stream.advances)
+    drifted = await drifted_since(stream, evidence)
     async with takeover(stream):
         found = await persist(partial(cause_of, stream), backoff)
         last = await last_entry(stream)
-        if not (found or stream.progress.halt) and last.get("evidence") == evidence:
+        if not (found or stream.progress.halt or drifted) and last.get("evidence") == evidence:
             return last | {"already_done": True}
         if not stream.progress.halt:
             await stream.halt(found or Halt("reconciling", "An operator has begun a reconcile."))
@@ -71,6 +73,17 @@ async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
                 refused = refusal.message
                 await stream.write(partial(Transaction.update_scan, resume=None, listed=False, command=None))
     raise Problem(f"{refused} That happened {STARTS_MAX} times. Stop any restore or other worker, and try again.")
+
+
+async def drifted_since(stream: Stream, evidence: str) -> bool:
+    """Whether a repair with this evidence has finished, and the mirror differs all the same."""
+    await stream.stored()
+    if stream.progress.halt or (await last_entry(stream)).get("evidence") != evidence:
+        return False
+    try:
+        return any((await verify(stream)).counts.values())
+    except Halt:
+        return True
 
 
 async def cause_of(stream: Stream) -> Halt | None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from consumer.engine.merge import Difference, merge
 from consumer.engine.stream import Stream
 from consumer.model import ScanPage
-from consumer.runtime import Pace, Signal, monotonic, race
+from consumer.runtime import Pace, Signal, forever, monotonic, race
 from consumer.store.records import Records
 from consumer.store.scratch import IdSet
 
@@ -40,7 +40,7 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
             held += 1
             fetched.append(await anext(pages))
             signal.notify()
-        await signal.until(lambda: False)
+        await forever()
 
     async def compare() -> None:
         nonlocal held

@@ -115,7 +115,8 @@ class Sqlite:
         with self._turn, self._translated():
             self._require_same_file()
             self._writer = self._writer or self._connect(WRITER_PRAGMAS)
-            if time.monotonic() - self._written_at > QUIET_SECONDS and self.sizes().get("wal", 0) > QUIET_WAL_BYTES:
+            quiet = time.monotonic() - self._written_at > QUIET_SECONDS
+            if quiet and (self._writer.dropped_records or self.sizes().get("wal", 0) > QUIET_WAL_BYTES):
                 empty_wal(self._writer)
             # Our own BEGIN: a deferred one fails at once if it reads and then meets another writer.
             self._writer.db.execute("BEGIN IMMEDIATE")
@@ -198,9 +199,10 @@ class Sqlite:
 
 
 def empty_wal(writer: Connection) -> None:
-    """Gives its space back, unless a reader still needs it."""
+    """Gives its space back, and with it the text of deleted records, unless a reader still needs it."""
     writer.rows("PRAGMA busy_timeout = 0")
     try:
-        writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        [(busy, _, _)] = writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        writer.dropped_records &= bool(busy)
     finally:
         writer.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")

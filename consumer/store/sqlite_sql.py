@@ -69,6 +69,7 @@ class Connection:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
+        self.dropped_records = False  # since the WAL was last emptied
 
     def run(self, statement: str, params: Sequence[Any] = ()) -> int:
         return self._execute(statement, params).rowcount
@@ -95,6 +96,7 @@ class Connection:
         )
 
     def drop_records(self, keys: list[int]) -> None:
+        self.dropped_records = True
         self.run(
             f"""INSERT INTO witness_search (witness_search, rowid, words)
             SELECT 'delete', id, {INDEXED} FROM witness_records WHERE id = ANY(?) ORDER BY id""",

@@ -16,6 +16,7 @@ class Effect(Protocol):
     """Something that happens in the same transaction as the mirror's own writes."""
 
     name: str
+    sends_records: bool  # out of the database, to where they would outlast its loss
 
     def admit(self, sql: Sql, stream_id: int) -> None:
         """Raises `Blocked` while there is no room for another batch."""

@@ -76,6 +76,15 @@ def test_repeating_it_changes_nothing_and_other_evidence_repairs_again(world):
     assert world.run(*APPLY[:-1], "INC-2", "--json").json()["epoch"] == first["epoch"] + 1
 
 
+def test_the_same_evidence_repairs_drift_that_came_later(world):
+    halted(world)
+    world.run(*APPLY)
+    with world.source.unjournaled():
+        world.source.create("no event names this")
+    again = world.run(*APPLY, "--json").json()
+    assert (again["already_done"], again["added"], world.mirror()) == (False, 1, world.source.visible())
+
+
 @pytest.mark.parametrize(
     ("destination", "restored"), [("sqlite", True), ("sqlite", False), ("postgres", True)], indirect=["destination"]
 )

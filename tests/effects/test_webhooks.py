@@ -9,6 +9,7 @@ import pytest
 
 from consumer.listener import Outgoing
 from tests.effects.support import NEXT_SECRET, SECRET, queues, waiting
+from tests.engine.support import Gate
 from tests.support import eventually, free_port
 
 RECONCILE = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
@@ -38,6 +39,21 @@ def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(w
     sequences = [message["data"]["sequence"] for message in hook.messages if "sequence" in message["data"]]
     assert sequences == sorted(sequences)
     assert max(map(len, bodies)) <= 20_000
+
+
+def test_a_destination_lost_in_its_first_load_leaves_nothing_stale_at_the_receiver(world, hook):
+    first, gate = min(world.source.write(300, "creates", words=2)), Gate()
+    world.faults.add("/query", skip=2, before=gate)
+    daemon = world.start()
+    eventually(lambda: hook.messages)
+    daemon.kill()
+    gate.open()
+    world.destination.lose()
+    world.source.delete(first)
+    world.once(code=3)
+    world.run(*RECONCILE)
+    world.once()
+    assert hook.equals(world.source)
 
 
 @pytest.mark.both

@@ -120,6 +120,16 @@ def test_sigterm_exits_0_within_5_seconds(world, state):
     assert len(world.mirror()) == (world.witness()[0] if state != "loading" else 0)
 
 
+def test_a_once_that_is_stopped_early_does_not_claim_to_have_caught_up(world):
+    world.source.create()
+    gate = Gate()
+    world.faults.add("/query", before=gate)
+    once = world.start("run", "--once")
+    gate.until_reached()
+    assert once.stop().code == 1 and once.logs("interrupted")
+    gate.open()
+
+
 def test_sigint_stops_a_daemon_that_is_waiting(world):
     stops_in_time(in_state("waiting")(world), signal.SIGINT)
 

@@ -121,8 +121,7 @@ class QilbeeWorld(World):
 
     def restore_destination(self):
         super().restore_destination()
-        progress = self.oracle.progress()
-        if progress.scan or not (progress.witness or self.source.checkpoint(self.name)):
+        if self.oracle.progress().scan:
             self.happened.add("scan forgotten")
 
     def back_up(self):

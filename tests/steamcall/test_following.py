@@ -28,6 +28,24 @@ def test_each_event_is_applied_once_and_notices_are_learnt(world, way):
     assert daemon.stop().code == 0
 
 
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_notice_on_a_page_that_the_stream_has_passed_is_learnt(world, killed):
+    def on_one_page(page):
+        if any(item["event"]["id"] == marked.id for item in page["items"]):
+            page["coverage"] = [{"kind": "capture_gap"}]
+
+    world.stream["poll_seconds"] = 3600 if killed else 0.05
+    daemon = world.follow()
+    with world.steam.lock:
+        marked = world.steam.write(250)[120]
+        world.faults.add("/events", rewrite=on_one_page, times=None)
+    world.until_in_step()
+    if killed:
+        daemon.kill()
+        world.once()
+    eventually(lambda: world.gaps() == ["capture_gap"])
+
+
 @pytest.mark.both
 def test_after_cut_frames_kills_and_duplicate_webhooks_the_handler_has_seen_each_event_once(world):
     chance, events = random.Random(7), []

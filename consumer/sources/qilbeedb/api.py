@@ -9,6 +9,7 @@ import msgspec
 from consumer.errors import Blocked, Diverged, Doubt, Problem, TooLarge, Trouble
 from consumer.network import Channel, Endpoint, Network, Request, Response
 from consumer.secrets import Key
+from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.checks import violation
 
@@ -111,7 +112,7 @@ class Api:
 def is_json(body: bytes) -> bool:
     try:
         msgspec.json.decode(body, type=msgspec.Raw)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNDECODABLE:
         return False
     return True
 
@@ -119,6 +120,6 @@ def is_json(body: bytes) -> bool:
 def error_code(body: bytes) -> str | None:
     try:
         code = msgspec.json.decode(body, type=wire.ErrorAnswer).error.code
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNDECODABLE:
         return None
     return code if code.isidentifier() and len(code) <= 40 else None

@@ -22,8 +22,9 @@ decode_event = msgspec.json.Decoder(wire.Event).decode
 class Backlog:
     """Nothing waits to be gathered: a step takes what arrived while the last one was being written."""
 
-    def __init__(self, project_id: str, cursor: str, follower: Follower) -> None:
-        self.cursor = cursor  # of the last event to arrive, which is the witness's once `drained`
+    def __init__(self, project_id: str, start: Position, follower: Follower) -> None:
+        self.cursor = start.cursor  # of the last event to arrive, which is the witness's once `drained`
+        self.asked = start.unasked or start.cursor  # every coverage notice up to here has arrived
         self._project_id, self._follower = project_id, follower
         self._items: list[wire.Item] = []
         self._gaps: list[Gap] = []
@@ -40,6 +41,8 @@ class Backlog:
 
     async def add_page(self, page: wire.Replay) -> None:
         await self.add_notices(page)
+        if page.items and self.asked == self.cursor:
+            self.asked = page.items[-1].cursor
         self.add(page.items)
         self.verified(quiet=not page.items)
         await self.room()
@@ -82,7 +85,7 @@ class Backlog:
         await self._signal.until(lambda: self._ended or not self._drained())
         if self._drained():
             return None
-        size, gaps, deliveries = self._pace.size, self._gaps, self._deliveries
+        size, gaps, deliveries, asked = self._pace.size, self._gaps, self._deliveries, self.asked
         items, self._items, self._gaps = self._items[:size], self._items[size:], []
         self._applying_since = monotonic()
         self._signal.notify()
@@ -90,7 +93,7 @@ class Backlog:
         def step(mirror: Lookup) -> Step:
             delivered = mirror.deliveries(size) if deliveries else {}
             pushed = [event for event in map(decode_event, delivered.values()) if event.project_id == self._project_id]
-            witness = Position.after(items[-1]).witness if items else None  # a delivery never moves it
+            witness = Position.after(items[-1], asked).witness if items else None  # a delivery never moves it
             events = [item.event for item in items] + pushed
             return replace(step_of(events, mirror), witness=witness, gaps=gaps, delivered=list(delivered))
 

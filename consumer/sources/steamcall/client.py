@@ -16,6 +16,7 @@ from consumer.errors import Blocked, Halt, Problem, Trouble
 from consumer.model import Gap
 from consumer.network import Endpoint, Network, Request, Response
 from consumer.secrets import Key
+from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.wire import violation
 from consumer.text import printable
@@ -25,7 +26,6 @@ REQUESTS_IN_FLIGHT = 4
 EVENT_STREAM = "text/event-stream"
 AS_OF_SLACK_MILLIS = 1000  # a checkpoint's time may be cut to whole seconds
 NOTICE_CHARACTERS_MAX = 100
-UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 AUTHORITY = {
     401: "it does not know this key",
     403: "the key lacks customer.events.read.v1, or the Project's network policy does not admit us",

@@ -12,8 +12,9 @@ import msgspec
 
 from consumer.errors import Misconfigured, Problem
 from consumer.secrets import read_secret
+from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
-from consumer.sources.steamcall.client import UNDECODABLE, media_type
+from consumer.sources.steamcall.client import media_type
 
 BODY_BYTES_MAX = 16_384
 HEADER_CHARACTERS_MAX = 4096

@@ -1,6 +1,7 @@
 """One attempt at following, by the stream or by replay."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator
 
@@ -11,8 +12,9 @@ from consumer.ports import Confirmed, Follower
 from consumer.runtime import forever, monotonic, race
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.backlog import Backlog
-from consumer.sources.steamcall.client import Client
+from consumer.sources.steamcall.client import Client, Refused
 from consumer.sources.steamcall.frames import CheckpointFrame, meaning
+from consumer.sources.steamcall.position import Position
 from consumer.sources.steamcall.sse import COMMENT, Parser
 
 STEADY_SECONDS = 1
@@ -21,19 +23,22 @@ POLLS_PER_COVERAGE_CHECK = 30
 
 class Feed:
     def __init__(
-        self, settings: SteamCallStream, client: Client, follower: Follower, cursor: str, *, once: bool
+        self, settings: SteamCallStream, client: Client, follower: Follower, start: Position, *, once: bool
     ) -> None:
         self._settings, self._client, self._once = settings, client, once
-        self._backlog = Backlog(settings.project_id, cursor, follower)
+        self._backlog = Backlog(settings.project_id, start, follower)
 
     async def run(self) -> None:
         await self._backlog.look_for_deliveries()
         try:
+            if self._backlog.asked != self._backlog.cursor:
+                await self._ask_for_notices()
             if self._once:
                 await self._catch_up()
                 self._backlog.end()
                 await forever()
-            await race(self._listen() if self._settings.follow == "sse" else self._poll(), self._watch_inbox())
+            ways = [self._listen(), self._watch_coverage()] if self._settings.follow == "sse" else [self._poll()]
+            await race(*ways, self._watch_inbox())
         except Problem:
             # Each event that came before the failure is whole by itself, and after a restore ours is the only copy.
             await self._backlog.drained()
@@ -58,7 +63,7 @@ class Feed:
             cursor, opened_at = self._backlog.cursor, monotonic()
             async with self._client.stream(cursor) as chunks:
                 self._backlog.verified(quiet=False)
-                closing = await race(self._read(chunks), self._watch_coverage(), self._await_steadiness())
+                closing = await race(self._read(chunks), self._await_steadiness())
             await self._backlog.drained()  # so that the next stream opens at the last applied cursor
             if closing is None:
                 raise Trouble("SteamCall's stream ended with no closing frame.")
@@ -96,13 +101,23 @@ class Feed:
         await forever()
 
     async def _watch_coverage(self) -> None:
-        """The stream has no frame for coverage notices, so a replay page is asked for beside it."""
+        """The stream has no frame for coverage notices, so the same stretch is replayed behind it."""
+        with contextlib.suppress(Problem):  # standing notices need not wait for the first round
+            await self._backlog.add_notices(await self._client.try_cursor(self._backlog.cursor))
         while True:
-            try:
-                await self._backlog.add_notices(await self._client.try_cursor(self._backlog.cursor))
-            except Problem as problem:  # whether events can go on is for the stream to say
-                log(logging.WARNING, "coverage_unchecked", f"Could not ask for coverage notices. {problem.message}")
             await asyncio.sleep(self._settings.poll_seconds * POLLS_PER_COVERAGE_CHECK)
+            await self._ask_for_notices()
+
+    async def _ask_for_notices(self) -> None:
+        backlog = self._backlog
+        try:
+            async for page in self._client.replay_to_present(backlog.asked):
+                await backlog.add_notices(page)
+                backlog.asked = page.items[-1].cursor if page.items else backlog.asked
+        except Problem as problem:  # whether events can go on is for the stream to say
+            log(logging.WARNING, "coverage_unchecked", f"Could not ask for coverage notices. {problem.message}")
+            if isinstance(problem, Refused):
+                backlog.asked = backlog.cursor
 
     async def _watch_inbox(self) -> None:
         """Another process may be the one that receives."""

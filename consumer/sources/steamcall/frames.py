@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import msgspec
 
+from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
-from consumer.sources.steamcall.client import UNDECODABLE, refused, unauthorized
+from consumer.sources.steamcall.client import refused, unauthorized
 from consumer.sources.steamcall.sse import Frame
 from consumer.sources.steamcall.wire import bad_frame
 

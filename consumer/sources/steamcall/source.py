@@ -43,7 +43,7 @@ class SteamCall:
     def feed(self, place: Place, follower: Follower, *, once: bool) -> Feed:
         if place.witness is None:
             raise RuntimeError("A feed needs the cursor of a handover.")
-        return Feed(self._settings, self.client, follower, Position.of(place.witness).cursor, once=once)
+        return Feed(self._settings, self.client, follower, Position.of(place.witness), once=once)
 
     def uncommitted(self, place: Place) -> bool:
         return False
