@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from consumer.text import printable
 
+FORGETFUL_HALTS = ("witness_missing", "checkpoint_ahead")  # the destination was lost or restored
+
 
 class Problem(Exception):
     """A failure whose message names the cause and the next step. It never holds a secret."""
@@ -80,7 +82,7 @@ class Halt(Problem):
         super().__init__(message)
         self.reason = reason
         self.needs_reconcile = needs_reconcile
-        self.receivers_unknown = receivers_unknown or reason in ("witness_missing", "checkpoint_ahead")
+        self.receivers_unknown = receivers_unknown or reason in FORGETFUL_HALTS
 
 
 def exit_code_of(states: Collection[str]) -> int:

@@ -1,5 +1,6 @@
 """Repairs a mirror, and moves the server's checkpoint to match. Each step is stored, so a kill loses none."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,10 @@ from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
 from consumer.engine.verify import verify
-from consumer.errors import Diverged, Halt, Problem
+from consumer.errors import FORGETFUL_HALTS, Diverged, Halt, Misconfigured, Problem
 from consumer.model import Gap, Step, Witness
 from consumer.store import history
-from consumer.store.streams import Scanning
+from consumer.store.streams import Scanning, StreamRow
 from consumer.store.transaction import Transaction
 
 STARTS_MAX = 3
@@ -53,9 +54,10 @@ async def plan(stream: Stream) -> Findings:
     return findings
 
 
-async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
+async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()) -> dict[str, Any]:
     """Returns the history's entry for it. Repeated on a mirror that is right, it changes nothing."""
     backoff = Backoff(stream.site.runtime.random, lambda: stream.advances)
+    require_effects(stream, await stream.stored(), without)
     drifted = await drifted_since(stream, evidence)
     async with takeover(stream):
         found = await persist(partial(cause_of, stream), backoff)
@@ -75,9 +77,17 @@ async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
     raise Problem(f"{refused} That happened {STARTS_MAX} times. Stop any restore or other worker, and try again.")
 
 
+def require_effects(stream: Stream, row: StreamRow, without: Collection[str]) -> None:
+    for name in row.report.effects:
+        if name not in (*stream.live.effects, *without):
+            raise Misconfigured(
+                f"The last worker on {stream.name} fed {name}, which this config lacks, so it would miss the "
+                f"corrections. Use that worker's config. If {name} is gone for good, add --without {name}."
+            )
+
+
 async def drifted_since(stream: Stream, evidence: str) -> bool:
     """Whether a repair with this evidence has finished, and the mirror differs all the same."""
-    await stream.stored()
     if stream.progress.halt or (await last_entry(stream)).get("evidence") != evidence:
         return False
     try:
@@ -104,7 +114,7 @@ def begin(evidence: str, found: Halt | None, transaction: Transaction) -> None:
     now = transaction.progress
     if now.halt is None or (now.scan and now.scan.purpose == "reconcile"):
         return
-    full = Halt(now.halt.reason, "").receivers_unknown or bool(found and found.receivers_unknown)
+    full = now.halt.reason in FORGETFUL_HALTS or bool(found and found.receivers_unknown)
     # A destination that was lost or restored has forgotten its epochs, but the clock has moved on.
     epoch = max(now.epoch + 1, transaction.now_millis if full else 0)
     scanning = Scanning("reconcile", epoch, evidence=evidence, cause=now.halt.reason, full=full, lost=now.place)

@@ -41,6 +41,15 @@ def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(w
     assert max(map(len, bodies)) <= 20_000
 
 
+def test_a_reconcile_refuses_a_config_that_lacks_the_workers_webhook(world, hook):
+    world.source.create()
+    world.once()
+    [name] = world.config.pop("webhooks")
+    assert f"--without {name}" in world.run(*RECONCILE, code=2).err
+    assert world.progress()["epoch"] == 1
+    world.run(*RECONCILE, "--without", name)
+
+
 def test_a_destination_lost_in_its_first_load_leaves_nothing_stale_at_the_receiver(world, hook):
     first, gate = min(world.source.write(300, "creates", words=2)), Gate()
     world.faults.add("/query", skip=2, before=gate)
