@@ -72,3 +72,20 @@ def test_two_reads_of_one_record_are_never_in_flight_together(world):
     assert world.qilbee.count("/batch") == reads + 1
     gate.open()
     until_idle(world)
+
+
+def test_a_second_read_waits_until_the_mirror_reaches_the_horizon_of_the_first(world):
+    record, *_ = loaded(world)
+    world.stream["page_size"] = 2
+    world.source.update(record, "first")
+    world.source.write(40, "creates")
+    world.source.update(record, "last")
+    gate, traffic = Gate(), Traffic(world)
+    world.faults.add("/changes", skip=5, before=gate)
+    world.start()
+    gate.until_reached()
+    eventually(lambda: "last" in world.mirror()[record])
+    time.sleep(1)
+    assert traffic.ids_read().count(record) == 1
+    gate.open()
+    until_idle(world)
