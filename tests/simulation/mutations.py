@@ -1,6 +1,7 @@
 # ruff: noqa: E501
 """python -m tests.simulation.mutations [WORD ...] breaks each rule in a copy of the code, and names what catches it."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -68,6 +69,8 @@ MUTATIONS = {
 def catcher(rule):
     """What first fails when the rule is broken, or None."""
     name, old, new = MUTATIONS[rule]
+    # A range of ports of its own, or a clash with another run would count as a catch.
+    env = os.environ | {"PYTEST_XDIST_WORKER": f"gw{list(MUTATIONS).index(rule)}"}
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy")
         shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
@@ -76,7 +79,7 @@ def catcher(rule):
         simulation = ["tests.simulation", "--seeds", str(SEEDS), "--processes", "1", "--failures", "1"]
         tests = ["pytest", "-xq", "--timeout=40", "-k", "not postgres", *TESTS]
         for arguments, failure in ((simulation, r"^seed \d+: .{0,70}"), (tests, r"(?<=^FAILED )\S+")):
-            done = subprocess.run([sys.executable, "-m", *arguments], cwd=copy, capture_output=True, text=True)
+            done = subprocess.run([sys.executable, "-m", *arguments], cwd=copy, env=env, capture_output=True, text=True)
             if found := re.search(failure, done.stdout, re.MULTILINE):
                 return found[0]
     return None
