@@ -95,6 +95,16 @@ def test_a_derived_record_listed_before_its_source_is_kept(world):
     assert world.mirror() == world.source.visible() and len(world.mirror()) == 40
 
 
+def test_a_derived_record_goes_if_its_source_changes_before_that_is_listed(world):
+    root = max(world.source.write(20, "creates"))
+    children = [world.source.derive([root]) for _ in range(20)]
+    assert min(children) in sorted(world.source.visible())[:9]
+    world.faults.add("/query", skip=3, before=lambda: world.source.update(root, "changed"))
+    pages_of(world, 3)
+    world.once()
+    assert world.mirror() == world.source.visible() and len(world.mirror()) == 20
+
+
 def test_an_empty_page_that_names_a_next_one_is_not_the_end(world):
     loaded(world, 30)
     empty = {"records": [], "next_after": "00000000-0000-4000-8000-000000000000"}

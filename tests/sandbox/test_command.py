@@ -84,7 +84,7 @@ def test_a_benchmark_can_steer_it(tmp_path):
         remote.call("delete", agent_id="b", record_id=source)
         assert remote.call("stats", agent_id="b")["visible"] == 0
         remote.call("settings", rate=1000, latency_ms=20)
-        eventually(lambda: remote.call("settings")["tips"]["qilbeedb"] > 0)
+        eventually(lambda: remote.call("settings")["tips"]["qilbeedb"])
         assert world.servers["qilbeedb"].latency == 0.02
         with pytest.raises(SandboxError, match="unknown field"):
             remote.call("write", cuont=1)
