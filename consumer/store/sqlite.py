@@ -105,7 +105,7 @@ class Sqlite:
 
     def _connect(self, pragmas: Sequence[str], mode: str = "rw") -> Connection:
         uri = f"{self._path.as_uri()}?mode={'ro' if self._access == 'read' else mode}"
-        raw = sqlite3.connect(uri, BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
+        raw = sqlite3.connect(uri, timeout=BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
         for pragma in pragmas:
             raw.execute(f"PRAGMA {pragma}")
         return Connection(raw)

@@ -103,7 +103,7 @@ class Rig(contextlib.ExitStack):
         return result["events"] / result["seconds"]
 
     def mirror(self):
-        return self.enter_context(contextlib.closing(sqlite3.connect(self.folder / "mirror.db", 30)))
+        return self.enter_context(contextlib.closing(sqlite3.connect(self.folder / "mirror.db", timeout=30)))
 
     def seconds_to_show(self, mirror, suffix=""):
         """Writes one record, and waits for it. `suffix` picks another stream, such as "-2"."""

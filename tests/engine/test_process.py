@@ -147,7 +147,7 @@ def test_sigterm_does_not_wait_for_a_server_that_never_answers(world):
 def test_sigterm_does_not_wait_for_a_destination_that_is_locked(world):
     loaded(world)
     daemon = following(world)
-    rival = sqlite3.connect(world.destination.path, 30)
+    rival = sqlite3.connect(world.destination.path, timeout=30)
     rival.execute("BEGIN IMMEDIATE")
     stops_in_time(daemon)
     rival.close()

@@ -78,7 +78,7 @@ def test_retry_after_is_honoured(world):
 def test_a_busy_destination_is_waited_for(world):
     loaded(world)
     daemon, reads = following(world), world.qilbee.count("/batch")
-    rival = sqlite3.connect(world.destination.path, 30)
+    rival = sqlite3.connect(world.destination.path, timeout=30)
     rival.execute("BEGIN IMMEDIATE")
     world.source.create()
     eventually(lambda: world.qilbee.count("/batch") > reads)

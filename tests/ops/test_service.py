@@ -75,7 +75,7 @@ def test_a_standby_is_ready_shows_no_backlog_and_repeats_the_writer_s_verificati
 
 def test_a_scrape_does_not_wait_for_the_write_lock(world):
     following(world)
-    with contextlib.closing(sqlite3.connect(world.destination.path, 30)) as rival:
+    with contextlib.closing(sqlite3.connect(world.destination.path, timeout=30)) as rival:
         rival.execute("BEGIN IMMEDIATE")
         world.source.write(5, "creates")
         eventually(lambda: figure(world, "consumer_pending_positions") == 5)

@@ -26,7 +26,7 @@ class SqliteFile:
         self.settings = {"url": "mirror.db"}
 
     def rows(self, query, params=()):
-        with contextlib.closing(sqlite3.connect(f"file:{self.path}?mode=rw", 30, uri=True)) as db, db:
+        with contextlib.closing(sqlite3.connect(f"file:{self.path}?mode=rw", timeout=30, uri=True)) as db, db:
             return db.execute(query, params).fetchall()
 
     def exists(self):
@@ -34,7 +34,7 @@ class SqliteFile:
 
     @contextlib.contextmanager
     def write_lock(self):
-        with contextlib.closing(sqlite3.connect(self.path, 30)) as db:
+        with contextlib.closing(sqlite3.connect(self.path, timeout=30)) as db:
             db.execute("BEGIN IMMEDIATE")
             yield
 
