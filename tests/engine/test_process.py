@@ -5,7 +5,6 @@ import pty
 import re
 import signal
 import socket
-import sqlite3
 import subprocess
 from functools import partial
 from pathlib import Path
@@ -147,10 +146,8 @@ def test_sigterm_does_not_wait_for_a_server_that_never_answers(world):
 def test_sigterm_does_not_wait_for_a_destination_that_is_locked(world):
     loaded(world)
     daemon = following(world)
-    rival = sqlite3.connect(world.destination.path, timeout=30)
-    rival.execute("BEGIN IMMEDIATE")
-    stops_in_time(daemon)
-    rival.close()
+    with world.destination.write_lock():
+        stops_in_time(daemon)
 
 
 def test_sigterm_as_pid_1(world):

@@ -2,7 +2,6 @@
 
 import random
 import socket
-import sqlite3
 import time
 
 import pytest
@@ -78,12 +77,10 @@ def test_retry_after_is_honoured(world):
 def test_a_busy_destination_is_waited_for(world):
     loaded(world)
     daemon, reads = following(world), world.qilbee.count("/batch")
-    rival = sqlite3.connect(world.destination.path, timeout=30)
-    rival.execute("BEGIN IMMEDIATE")
-    world.source.create()
-    eventually(lambda: world.qilbee.count("/batch") > reads)
-    assert world.checkpoint() == 5
-    rival.close()
+    with world.destination.write_lock():
+        world.source.create()
+        eventually(lambda: world.qilbee.count("/batch") > reads)
+        assert world.checkpoint() == 5
     until_idle(world)
     assert daemon.code is None
 

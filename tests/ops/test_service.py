@@ -1,10 +1,8 @@
 """The metrics, the probes and /status, from a real daemon."""
 
-import contextlib
 import re
 import signal
 import socket
-import sqlite3
 import subprocess
 import time
 from pathlib import Path
@@ -75,8 +73,7 @@ def test_a_standby_is_ready_shows_no_backlog_and_repeats_the_writer_s_verificati
 
 def test_a_scrape_does_not_wait_for_the_write_lock(world):
     following(world)
-    with contextlib.closing(sqlite3.connect(world.destination.path, timeout=30)) as rival:
-        rival.execute("BEGIN IMMEDIATE")
+    with world.destination.write_lock():
         world.source.write(5, "creates")
         eventually(lambda: figure(world, "consumer_pending_positions") == 5)
         assert figure(world, "consumer_records") == 20
