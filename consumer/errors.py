@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
-from consumer.text import printable
+from consumer.base.text import printable
 
 FORGETFUL_HALTS = ("witness_missing", "checkpoint_ahead")  # the destination was lost or restored
 
 
-class Problem(Exception):
+class ConsumerError(Exception):
     """A failure whose message names the cause and the next step. It never holds a secret."""
 
     exit_code = 1
@@ -17,13 +17,13 @@ class Problem(Exception):
         super().__init__(self.message)
 
 
-class Misconfigured(Problem):
+class Misconfigured(ConsumerError):
     """Running again cannot help until the arguments, the config or the files that it names change."""
 
     exit_code = 2
 
 
-class Trouble(Problem):
+class Retryable(ConsumerError):
     """May pass by itself: drop what is not yet applied, back off, and start again from a diagnose.
 
     With `halt_as`, meeting it `patience` times with no progress in between halts the stream.
@@ -36,27 +36,27 @@ class Trouble(Problem):
         self.patience = patience
 
 
-class Doubt(Trouble):
+class Refetch(Retryable):
     """Nothing failed, but what was fetched cannot be trusted. The first retry is immediate."""
 
 
-class Diverged(Doubt):
+class Diverged(Refetch):
     """The source refused a position. Only the stored witness can say whether that is a halt."""
 
 
-class TooLarge(Trouble):
+class TooLarge(Retryable):
     """The answer is over our size cap or the server's work budget. Asking for less may work."""
 
 
-class Waiting(Problem):
+class Waiting(ConsumerError):
     """The source has no journal to follow yet."""
 
 
-class Fenced(Problem):
+class Fenced(ConsumerError):
     """Another writer has the stream now, or has asked for it."""
 
 
-class Blocked(Problem):
+class Blocked(ConsumerError):
     """Access or set-up must change first. With no `retry_after`, only a new key or `resume` retries."""
 
     exit_code = 4
@@ -67,7 +67,7 @@ class Blocked(Problem):
         self.retry_after = retry_after
 
 
-class Halt(Problem):
+class Halt(ConsumerError):
     """Going on could make the mirror silently wrong.
 
     `needs_reconcile`: a diagnose cannot see the cause. `receivers_unknown`: the destination may have

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 Witness = NewType("Witness", str)
 """A source's proof of how far the mirror is. Only that source can read it."""
@@ -42,6 +42,7 @@ class Record(Struct, gc=False):
     event_time_millis: int | None = None
     valid_until_millis: int | None = None
     sources: Sequence[tuple[str, int]] = ()
+    metadata_json: str = "{}"
 
     @property
     def data(self) -> dict[str, Any]:
@@ -87,21 +88,11 @@ class Db(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows: ...
 
 
-class Held(NamedTuple):
+class StoredRow(NamedTuple):
     """A stored row, without its text. The expiry is its own or the earliest that it inherits."""
 
     revision: int
     expires_at_millis: int | None
-
-
-class Unsettled(Struct, frozen=True, array_like=True, gc=False):
-    """A read that no event vouches for. It is made again once the mirror has reached `horizon`."""
-
-    alive: bool
-    revision: int  # for a null: the highest revision that it is known to follow
-    before: int  # the tip diagnosed before the read
-    horizon: int  # the tip diagnosed after it
-    evaluated_at_millis: int
 
 
 class Gap(Struct, frozen=True):
@@ -116,18 +107,13 @@ class Gap(Struct, frozen=True):
 
 
 class Step(Struct):
-    """Everything that one transaction writes. With no `witness`, the stored one stays."""
+    """What a source asks one transaction to write. With no `witness`, the stored one stays."""
 
     witness: Witness | None = None
     puts: Sequence[Record] = ()
-    removals: Sequence[Removal] = ()
+    removals: Sequence[Removal] = ()  # may name a record that has no row
     changes: Sequence[Change] = ()
-    unsettled: Mapping[str, Unsettled | None] = field(default_factory=dict)  # None settles a read
-    absent: Sequence[Removal] = ()  # named by an event and gone, with no row to remove
-    erased: Sequence[str] = ()  # deleted at the source, so no displaced copy may stay
-    seen: Sequence[str] = ()  # event ids to remember, where the source may repeat them
     gaps: Sequence[Gap] = ()
-    delivered: Sequence[str] = ()  # ids of the pushed events that this step uses up
 
 
 class Verdict(Struct, frozen=True):

@@ -1,34 +1,73 @@
 """What the engine asks of a source, and what a source may ask about the mirror."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from consumer.model import Gap, Held, Reading, Record, ScanPage, Step, Unsettled, Verdict, Witness
+from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredRow, Verdict, Witness
 
 T = TypeVar("T")
 
 
-class Due(NamedTuple):
-    """The reads that the mirror is owed."""
+class Column(NamedTuple):
+    """A column of a source's view. `kind` says where `field` is read from, and `field` defaults to `name`.
 
-    unsettled: dict[str, Unsettled]
+    row: a field of `Record`, or `expires_at_millis`. json, json_flag: a top-level member of the record's JSON.
+    binding: a key of the stream's binding.
+    """
+
+    name: str
+    kind: Literal["row", "json", "json_flag", "binding"] = "row"
+    field: str = ""
+
+
+class View(NamedTuple):
+    """The SQL view of a source's records. Its first column is `stream`. Add new columns only at the end."""
+
+    name: str
+    columns: Sequence[Column]
+
+
+class Note(NamedTuple):
+    """A source's own reminder about one record."""
+
+    due: int  # the source position from which `Lookup.due` returns it
+    text: str
+
+
+class Due(NamedTuple):
+    """Ids to read again: those whose note is due, and those that may have expired."""
+
+    notes: dict[str, str]
     expired: dict[str, int]  # each with its expiry, the earliest first
     next_expiry_millis: int | None
-    any_unsettled: bool  # due or not
+    any_notes: bool  # due or not
 
 
 class Lookup(Protocol):
     """One stream's rows, in one snapshot. An id with nothing stored is absent from an answer."""
 
-    def held(self, ids: Collection[str]) -> dict[str, Held]: ...
+    def held(self, ids: Collection[str]) -> dict[str, StoredRow]: ...
     def texts(self, ids: Collection[str]) -> dict[str, str]: ...
-    def unsettled(self, ids: Collection[str]) -> dict[str, Unsettled]: ...
+    def notes(self, ids: Collection[str]) -> dict[str, str]: ...
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due: ...
     def seen(self, event_ids: Collection[str]) -> set[str]: ...
     def gaps(self) -> list[Gap]: ...
 
     def deliveries(self, limit: int) -> dict[str, str]:
         """Pushed events that wait to be applied, by id."""
+
+
+class Bookkeeping(Lookup, Protocol):
+    """What a source may store for itself, in the transaction of a step. It uses only what it needs."""
+
+    def set_notes(self, notes: Mapping[str, Note | None]) -> None:
+        """None deletes a record's note."""
+
+    def add_seen(self, event_ids: Sequence[str]) -> None:
+        """Remembers new event ids, for a source that may repeat them."""
+
+    def use_deliveries(self, event_ids: Collection[str]) -> None:
+        """Takes pushed events out of the inbox."""
 
 
 class Follower(Protocol):
@@ -40,7 +79,7 @@ class Follower(Protocol):
     def verified(self, verdict: Verdict) -> None: ...
 
 
-Confirmed = Callable[[Lookup], Step]
+Confirmed = Callable[[Bookkeeping], Step]
 """Confirmed pages. Called once, inside the transaction, it decides what they change."""
 
 
@@ -57,7 +96,7 @@ class Feed(Protocol):
         """
 
 
-class Place(NamedTuple):
+class ResumePoint(NamedTuple):
     """What the destination holds about a stream's position. A blank stream has neither."""
 
     witness: Witness | None
@@ -76,15 +115,15 @@ class Source(Protocol):
 
     def key_changed(self) -> bool: ...
 
-    async def check(self, place: Place) -> Verdict:
+    async def check(self, point: ResumePoint) -> Verdict:
         """Checks the key and the witness. Only this raises a halt that rests on positions."""
 
-    def feed(self, place: Place, follower: Follower, *, once: bool) -> Feed:
+    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
         """Follows from a place that has just been checked."""
 
-    def uncommitted(self, place: Place) -> bool: ...
+    def uncommitted(self, point: ResumePoint) -> bool: ...
 
-    async def commit(self, place: Place) -> str | None:
+    async def commit(self, point: ResumePoint) -> str | None:
         """Brings the server's checkpoint up to the witness, and returns the receipt."""
 
     def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
@@ -112,13 +151,13 @@ class Source(Protocol):
     def comparable(self, record: Record) -> bool:
         """Whether the feed owes the mirror this state of a record."""
 
-    async def recovery(self, lost: Place, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
+    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
         """The command that moves the server's checkpoint to `witness`, and what `lost` may have missed."""
 
     async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
         """Sends that command, as often as need be. Returns the place's receipt and the server's own."""
 
-    async def accept_rewind(self, place: Place) -> Place: ...
+    async def accept_rewind(self, point: ResumePoint) -> ResumePoint: ...
 
-    async def describe(self, place: Place, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
+    async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
         """The positions of both sides for an operator, with the fork if `trail` shows one."""

@@ -8,14 +8,14 @@ from typing import Self
 
 import msgspec
 
-from consumer.errors import Blocked, Halt, Misconfigured, Problem
+from consumer.base.text import listed
+from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured
 from consumer.model import Record
-from consumer.status import stored_statuses
-from consumer.store import open_database, schema, search, shown, streams
+from consumer.ops.status import stored_statuses
+from consumer.store import open_database, schema, search, streams, visible
 from consumer.store.database import Sql, storable
 from consumer.store.search import Hit
 from consumer.store.streams import StreamRow
-from consumer.text import listed
 
 __all__ = ["Hit", "Mirror", "Stale", "Status"]
 
@@ -23,7 +23,7 @@ PAGE_RECORDS = 200
 HITS_MAX = 1000
 
 
-class Stale(Problem):
+class Stale(ConsumerError):
     """The mirror may not equal its source. `reason` is a halt's or a block's, `not_loaded` or `not_verified`."""
 
     def __init__(self, message: str, reason: str, exit_code: int = 1) -> None:
@@ -75,7 +75,7 @@ class Mirror:
 
     def get(self, stream: str, record_id: str) -> Record | None:
         with self._snapshot(stream) as (sql, row, now):
-            return next(iter(shown.in_order(sql, row.id, now, "=", record_id, 1)), None)
+            return next(iter(visible.in_order(sql, row.id, now, "=", record_id, 1)), None)
 
     def records(self, stream: str) -> Iterator[Record]:
         """Every record, in id order. Each page has a snapshot of its own, so a slow loop holds nothing open."""
@@ -84,7 +84,7 @@ class Mirror:
             with self._snapshot(stream) as (sql, row, now):
                 if epoch not in (None, row.progress.epoch) and not self._allow_stale:
                     raise Stale(f"{stream} was reconciled while it was being read. Read it again.", "reconciling")
-                page, epoch = shown.in_order(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
+                page, epoch = visible.in_order(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
             yield from page
             if len(page) < PAGE_RECORDS:
                 return

@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any, Self
 
-from consumer.effects.handler import call
-from consumer.effects.importing import Apply, checked
+from consumer.delivery.handler import call
+from consumer.delivery.importing import Apply, checked
 from consumer.model import Batch, BatchReason, Change, Record, Removal, RemovalReason
 from consumer.sources.qilbeedb.wire import parse
 from consumer.store import open_database, streams

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from consumer.errors import Problem
+from consumer.errors import ConsumerError
 
 COMMANDS = {
     "run": "Follow the streams, as a daemon or once.",
@@ -52,7 +52,7 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except Problem as problem:
+        except ConsumerError as problem:
             click.echo(f"Error: {problem.message}", err=True)
             ctx.exit(problem.exit_code)
 

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from consumer import assembly
+from consumer.app import assembly
+from consumer.base.runtime import Threads
+from consumer.base.secrets import Key
 from consumer.cli.jobs import journal_source, run_job
 from consumer.cli.options import config_option, json_option, key_options, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
-from consumer.runtime import Threads
-from consumer.secrets import Key
 from consumer.sources.qilbeedb import setup
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from consumer import assembly
+from consumer.app import assembly
+from consumer.base.backoff import Backoff, persist
+from consumer.base.runtime import Threads
 from consumer.cli.jobs import journal_source, run_job
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, progress_bar, say
 from consumer.config import load
-from consumer.engine.backoff import Backoff, persist
-from consumer.runtime import Threads
 from consumer.sources.qilbeedb.audit import Audit
 
 

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import click
 
-from consumer import assembly
+from consumer.app import assembly
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
-from consumer.effects.backfill import send_mirror, target_named
+from consumer.delivery.backfill import send_mirror, target_named
 
 
 @click.command()

@@ -8,7 +8,7 @@ import click
 
 from consumer.cli.output import say
 from consumer.demo.story import play
-from consumer.errors import Problem
+from consumer.errors import ConsumerError
 
 PAUSE_SECONDS = 0.4
 
@@ -59,7 +59,7 @@ def demo() -> None:
     try:
         play(Terminal())
     except KeyboardInterrupt:
-        raise Problem("Interrupted. The worker is stopped, and its files are deleted.") from None
+        raise ConsumerError("Interrupted. The worker is stopped, and its files are deleted.") from None
     say()
     say(f"That took {time.monotonic() - started:.0f} s, and left nothing behind.")
     say("To rehearse it by hand: consumer sandbox. To follow a real server: consumer init --help.")

@@ -9,7 +9,7 @@ from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import cell, print_json, print_table, say
 from consumer.config import load
-from consumer.engine.examine import diagnosis
+from consumer.engine.jobs.diagnose import diagnosis
 from consumer.errors import exit_code_of
 
 

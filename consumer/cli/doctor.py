@@ -8,7 +8,7 @@ from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
 from consumer.doctor import check_up
-from consumer.doctor.chart import Check
+from consumer.doctor.results import Check
 from consumer.errors import Misconfigured
 
 COLOURS = {"failed": "red", "warning": "yellow"}

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import click
 
-from consumer.cli.jobs import destination, run_job, stored_row
+from consumer.cli.jobs import open_destination, run_job, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, progress_bar, say
 from consumer.config import load
-from consumer.engine import drop as engine
-from consumer.engine.seat import Seat, Site
+from consumer.engine.handle import Destination, StreamHandle
+from consumer.engine.jobs import drop as engine
 from consumer.errors import Misconfigured
 
 
@@ -26,7 +26,7 @@ def drop(name: str, path: Path, yes: bool, as_json: bool) -> None:
     Example: consumer drop search-cache --yes
     """
     config = load(path)
-    with destination(config, name, "write") as database:
+    with open_destination(config, name, "write") as database:
         with database.read() as sql:
             held = engine.holdings(sql, stored_row(sql, config, name))
         listed = ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in held.items())
@@ -35,7 +35,7 @@ def drop(name: str, path: Path, yes: bool, as_json: bool) -> None:
                 raise Misconfigured(f"Dropping {name} would delete {listed}. To do that, add --yes.")
             confirm(f"Dropping {name} deletes {listed}. Go on?")
         with progress_bar(f"Dropping {name}") as advance:
-            run_job(name, lambda runtime: engine.drop(Seat(Site(runtime, database), name), advance))
+            run_job(name, lambda runtime: engine.drop(StreamHandle(Destination(runtime, database), name), advance))
     if as_json:
         print_json({"stream": name, "deleted": held})
         return

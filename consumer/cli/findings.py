@@ -3,7 +3,7 @@
 from typing import Any
 
 from consumer.cli.output import print_table, say
-from consumer.engine.findings import KINDS
+from consumer.engine.jobs.findings import KINDS
 
 MEANINGS = {"added": "only on the server", "changed": "with other content", "removed": "only in the mirror"}
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import click
 
-from consumer import export
+from consumer.base.files import new_file
+from consumer.base.text import timestamp
+from consumer.cli import export
 from consumer.cli.findings import counts
-from consumer.cli.jobs import destination, stored_row
+from consumer.cli.jobs import open_destination, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, print_table, progress_bar, say
 from consumer.config import load
 from consumer.errors import Misconfigured
-from consumer.files import new_file
 from consumer.store import history as stored
-from consumer.text import timestamp
 
 
 @click.command()
@@ -35,7 +35,7 @@ def history(name: str, path: Path, target: str | None, pruning: bool, yes: bool,
     if target == "-" and (pruning or as_json):
         raise Misconfigured("--export - takes all of stdout, and may not be kept. Name a file, or give it alone.")
     config, exported, pruned = load(path), None, None
-    with destination(config, name, "write" if pruning else "read") as database:
+    with open_destination(config, name, "write" if pruning else "read") as database:
         with database.read() as sql:  # one snapshot, so that the mark is that of the export
             stream_id = stored_row(sql, config, name).id
             entries, displaced = stored.entries(sql, stream_id), stored.displaced_counts(sql, stream_id)

@@ -5,19 +5,20 @@ from pathlib import Path
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from consumer import assembly, first_config
+from consumer.app import assembly
+from consumer.base.files import new_file, require_absent
+from consumer.base.runtime import Threads
+from consumer.base.text import UNPRINTABLE
+from consumer.cli import first_config
 from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, say
 from consumer.config import values
-from consumer.config.settings import QilbeeStream, SteamCallStream, Stream
+from consumer.config.settings import BaseStream, QilbeeStream, SteamCallStream
 from consumer.errors import Blocked, Misconfigured
-from consumer.files import new_file, require_absent
-from consumer.runtime import Threads
-from consumer.text import UNPRINTABLE
 
 DISCOVERERS = {"qilbeedb": first_config.qilbee_streams, "steamcall": first_config.steamcall_streams}
-SETTINGS: dict[str, type[Stream]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
+SETTINGS: dict[str, type[BaseStream]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
 
 
 @click.command()

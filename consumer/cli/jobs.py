@@ -6,20 +6,21 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar, cast
 
-from consumer import assembly, logs
+from consumer.app import assembly
+from consumer.base import logs
+from consumer.base.runtime import Threads, tune_interpreter
+from consumer.base.secrets import Key
+from consumer.base.text import listed
 from consumer.cli.output import progress_bar
 from consumer.config import Config, QilbeeStream
-from consumer.engine.seat import Site
+from consumer.engine.handle import Destination
 from consumer.engine.stream import Stream
-from consumer.errors import Blocked, Halt, Misconfigured, Problem, Trouble, Waiting
-from consumer.network import Network
+from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Retryable, Waiting
+from consumer.net.network import Network
 from consumer.reasons import ACTIVATE, explain
-from consumer.runtime import Threads, tune_interpreter
-from consumer.secrets import Key
 from consumer.store import Access, database_of, streams
 from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
-from consumer.text import listed
 
 if TYPE_CHECKING:
     from consumer.sources.qilbeedb.source import Qilbee
@@ -35,11 +36,13 @@ def explained(name: str) -> Iterator[None]:
     except (Halt, Blocked) as stop:
         raise type(stop)(stop.reason, f"{name}: {stop.reason}. {explain(name, stop.reason, stop.message)}") from None
     except Waiting as waiting:
-        raise Problem(f"{waiting.message} {ACTIVATE.format(stream=name)}") from None
-    except Trouble as trouble:
-        raise Problem(f"{trouble.message} Nothing is lost: put that right, and run the same command again.") from None
+        raise ConsumerError(f"{waiting.message} {ACTIVATE.format(stream=name)}") from None
+    except Retryable as trouble:
+        raise ConsumerError(
+            f"{trouble.message} Nothing is lost: put that right, and run the same command again."
+        ) from None
     except KeyboardInterrupt:
-        raise Problem("Interrupted. Nothing is lost: run the same command again to finish.") from None
+        raise ConsumerError("Interrupted. Nothing is lost: run the same command again to finish.") from None
 
 
 def run_job(name: str, job: Callable[[Threads], Awaitable[T]]) -> T:
@@ -66,8 +69,8 @@ def on_stream(
 
     async def prepared(runtime: Threads) -> T:
         with contextlib.closing(database_of(config, access)) as database:
-            site, network = Site(runtime, database), assembly.network_on(runtime)
-            stream = assembly.stream_of(config, name, site, network, effects=access != "read")
+            destination, network = Destination(runtime, database), assembly.network_on(runtime)
+            stream = assembly.stream_of(config, name, destination, network, effects=access != "read")
             with progress_bar(label) if label else contextlib.nullcontext(stream.on_scan) as stream.on_scan:
                 return await job(stream)
 
@@ -75,7 +78,7 @@ def on_stream(
 
 
 @contextlib.contextmanager
-def destination(config: Config, name: str, access: Access) -> Iterator[Database]:
+def open_destination(config: Config, name: str, access: Access) -> Iterator[Database]:
     """For a command that needs no source, so that its stream may have left the config."""
     with explained(name):
         try:
@@ -93,7 +96,7 @@ def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
     if name in rows:
         return rows[name]
     if name in config.streams:
-        raise Problem(f"The destination holds nothing for {name}.")
+        raise ConsumerError(f"The destination holds nothing for {name}.")
     known = listed(dict.fromkeys([*config.streams, *rows]))
     raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
 

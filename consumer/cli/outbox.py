@@ -7,11 +7,11 @@ import click
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
+from consumer.delivery.waiting import waiting
 from consumer.errors import Misconfigured
 from consumer.store import outbox as stored
 from consumer.store.database import Sql
 from consumer.store.outbox import Backlog
-from consumer.webhooks.waiting import waiting
 
 ACTIONS: dict[str, Callable[[Sql, Backlog], None] | None] = {
     "list": None,

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 
-from consumer.errors import Problem
-from consumer.text import printable
+from consumer.base.text import printable
+from consumer.errors import ConsumerError
 
 
 def print_json(value: object) -> None:
@@ -21,7 +21,7 @@ def say(text: str = "", *, colour: str | None = None) -> None:
 
 def confirm(question: str) -> None:
     if not click.confirm(printable(question), err=True):
-        raise Problem("Nothing was deleted.")
+        raise ConsumerError("Nothing was deleted.")
 
 
 def cell(value: object) -> str:

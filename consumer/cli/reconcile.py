@@ -11,9 +11,9 @@ from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, say
 from consumer.config import Config, load
 from consumer.config.values import identifier
-from consumer.engine import reconcile as engine
-from consumer.errors import Misconfigured, Problem
-from consumer.status import statuses
+from consumer.engine.jobs import reconcile as engine
+from consumer.errors import ConsumerError, Misconfigured
+from consumer.ops.status import statuses
 
 EVIDENCE_BYTES_MAX = 2048
 
@@ -53,7 +53,7 @@ def reconcile(
     for halted in [stream["name"] for stream in statuses(config).configured if stream["state"] == "halted"]:
         try:
             results.append(one(config, halted, evidence, without, as_json))
-        except Problem as problem:  # one stream's trouble does not stop the others
+        except ConsumerError as problem:  # one stream's trouble does not stop the others
             if isinstance(problem.__context__, KeyboardInterrupt):
                 raise
             click.echo(f"Error: {halted}: {problem.message.removeprefix(f'{halted}: ')}", err=True)

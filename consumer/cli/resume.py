@@ -6,7 +6,7 @@ from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
-from consumer.engine.resume import resume as resume_stream
+from consumer.engine.jobs.resume import resume as resume_stream
 
 
 @click.command()

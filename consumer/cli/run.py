@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from consumer import logs
+from consumer.app.daemon import Daemon
+from consumer.base import logs
+from consumer.base.runtime import tune_interpreter
 from consumer.cli.options import config_option
-from consumer.daemon import Daemon
-from consumer.runtime import tune_interpreter
 
 
 @click.command()

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from consumer.cli.jobs import destination, qilbee_settings
+from consumer.cli.jobs import open_destination, qilbee_settings
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
@@ -38,7 +38,7 @@ def search(
     """
     config = load(path)
     settings = qilbee_settings(config, name, "text to search")
-    with destination(config, name, "read") as database, database.read() as sql:
+    with open_destination(config, name, "read") as database, database.read() as sql:
         if row := streams.named(sql, name, 0):
             row.progress.require_binding(settings.binding)
     url, schema = config.destination_url(), config.destination.schema_name

@@ -9,7 +9,7 @@ from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
 from consumer.errors import exit_code_of
-from consumer.status import leftovers_note, statuses
+from consumer.ops.status import leftovers_note, statuses
 
 COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
 ROWS_MAX = 40

@@ -8,7 +8,7 @@ from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
-from consumer.engine.verify import verify as verify_stream
+from consumer.engine.jobs.verify import verify as verify_stream
 from consumer.reasons import LIMITS
 
 

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource, SettingsError
 
+from consumer.base.secrets import read_text
 from consumer.config import values
 from consumer.config.settings import Config, QilbeeStream, Section, SteamCallStream
 from consumer.errors import Misconfigured
-from consumer.secrets import read_text
 
 CONFIG_BYTES_MAX = 2**20
 MISTAKES_SHOWN = 10

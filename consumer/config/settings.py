@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from consumer.base.secrets import read_secret
+from consumer.base.text import listed
 from consumer.config import values
 from consumer.errors import Misconfigured
-from consumer.network import Endpoint
-from consumer.secrets import read_secret
-from consumer.text import listed
+from consumer.net.network import Endpoint
 
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
 
@@ -19,7 +19,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
-class Destination(Section):
+class DestinationSettings(Section):
     url: str | None = Field(None, repr=False, min_length=1)
     url_file: values.File | None = None
     schema_name: str | None = Field(None, alias="schema", pattern=r"^[a-z_][a-z0-9_]{0,62}$")
@@ -60,7 +60,7 @@ class Remote(Section):
         return Endpoint(url or self.url, str(self.ca_file) if self.ca_file else None, self.proxy)
 
 
-class Stream(Remote):
+class BaseStream(Remote):
     url: values.BaseUrl
     api_key_file: values.File | None = None
     api_key_env: values.Variable
@@ -75,7 +75,7 @@ class Scope(Section):
     visibility: Literal["shared", "private"]
 
 
-class QilbeeStream(Stream):
+class QilbeeStream(BaseStream):
     source: Literal["qilbeedb"]
     api_key_env: values.Variable = "QILBEE_API_KEY"
     tenant_id: values.Identifier
@@ -96,7 +96,7 @@ class QilbeeStream(Stream):
         return self.model_dump(include=names) | self.scope.model_dump()
 
 
-class SteamCallStream(Stream):
+class SteamCallStream(BaseStream):
     source: Literal["steamcall"]
     url: values.BaseUrl = "https://api.steamcall.com"
     api_key_env: values.Variable = "STEAMCALL_API_KEY"
@@ -131,7 +131,7 @@ class WebhookSettings(Remote):
 class Config(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="CONSUMER_", env_nested_delimiter="__", extra="forbid")
 
-    destination: Destination
+    destination: DestinationSettings
     ops: Ops = Field(default_factory=Ops)
     receiver: Receiver | None = None
     defaults: dict[Literal["qilbeedb", "steamcall"], dict[str, Any]] = {}

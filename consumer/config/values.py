@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
-from consumer.text import UNPRINTABLE
+from consumer.base.text import UNPRINTABLE
+from consumer.net.network import host_and_port
 
 folder: ContextVar[Path] = ContextVar("folder", default=Path())
 """Where relative paths start: the folder of the config that is being read."""
@@ -67,13 +68,6 @@ def is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def host_and_port(address: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address.strip(), re.ASCII)
-    if not found or int(found[3]) > 65535:
-        raise ValueError('must be a host and a port, such as "127.0.0.1:9464"')
-    return found[1] or found[2], int(found[3])
 
 
 def address(value: str) -> str:

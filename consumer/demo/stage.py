@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from consumer.errors import Misconfigured, Problem
+from consumer.errors import ConsumerError, Misconfigured
 from consumer.reader import Mirror
 from consumer.sandbox.host import Options, running
 from consumer.sandbox.host.world import World
@@ -44,11 +44,11 @@ class Stage:
             try:
                 output = process.communicate(timeout=PATIENCE_SECONDS)[0].decode()
             except subprocess.TimeoutExpired:
-                raise Problem(f"`consumer {words[0]}` did not end within {PATIENCE_SECONDS} s.") from None
+                raise ConsumerError(f"`consumer {words[0]}` did not end within {PATIENCE_SECONDS} s.") from None
             finally:
                 process.kill()
         if process.returncode != code:
-            raise Problem(f"`consumer {words[0]}` exited {process.returncode}, not {code}:\n{output}")
+            raise ConsumerError(f"`consumer {words[0]}` exited {process.returncode}, not {code}:\n{output}")
         return output
 
     def report(self, *words: str, code: int = 0) -> Any:
@@ -79,7 +79,7 @@ class Stage:
         while not condition():
             if time.monotonic() > deadline or (self._worker and self._worker.poll() is not None):
                 log = (self.folder / "worker.log").read_text(errors="replace")
-                raise Problem(f"The worker did not {what}. Its log ends:\n{log[-2000:]}")
+                raise ConsumerError(f"The worker did not {what}. Its log ends:\n{log[-2000:]}")
             time.sleep(0.01)
 
     def _start(self, words: Any, output: Any) -> "subprocess.Popen[bytes]":

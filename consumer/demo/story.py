@@ -4,7 +4,7 @@ import json
 from typing import Protocol
 
 from consumer.demo.stage import STREAM, Stage, staged
-from consumer.errors import Halt, Problem
+from consumer.errors import ConsumerError, Halt
 
 REFUND = "Refund approved for order POL-358"
 
@@ -79,7 +79,7 @@ class Story:
         rows = map(json.loads, (self._stage.folder / "lost.jsonl").read_text(encoding="utf-8").splitlines())
         texts = {row["record"]["payload"]["content"]["primary"]: row["record_id"] for row in rows if row["record"]}
         if REFUND not in texts:
-            raise Problem("The export lacks a write that the restore took away.")
+            raise ConsumerError("The export lacks a write that the restore took away.")
         self._say.prove(f'Among them, "{REFUND}", which the server has lost.')
 
     def follow(self) -> None:

@@ -4,32 +4,32 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from consumer import assembly
+from consumer.app import assembly
+from consumer.base.runtime import Runtime
 from consumer.config import SteamCallStream, load
 from consumer.doctor import local, remote
-from consumer.doctor.chart import Chart, Check
-from consumer.engine.seat import Site
-from consumer.runtime import Runtime
+from consumer.doctor.results import Check, Results
+from consumer.engine.handle import Destination
 
 
 async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check]:
-    chart, network = Chart(), assembly.network_on(runtime)
-    with chart.checking("config"):
+    results, network = Results(), assembly.network_on(runtime)
+    with results.checking("config"):
         config = load(path)
-        chart.passed("config", f"{path} is valid. Its streams: {len(config.streams)}.")
-    if chart.failed:
-        return chart.checks
+        results.passed("config", f"{path} is valid. Its streams: {len(config.streams)}.")
+    if results.failed:
+        return results.checks
     if not config.streams:
-        chart.fail("config", "It has no stream. Add one, or write a config with `consumer init`.")
-    local.check_webhooks(chart, config, network)
-    database = local.check_destination(chart, config, offline=offline)
+        results.fail("config", "It has no stream. Add one, or write a config with `consumer init`.")
+    local.check_webhooks(results, config, network)
+    database = local.check_destination(results, config, offline=offline)
     with contextlib.closing(database) if database else contextlib.nullcontext():
-        site = Site(runtime, database) if database else None
-        charts, visits = [chart], []
+        destination = Destination(runtime, database) if database else None
+        all_results, visits = [results], []
         for name, settings in config.streams.items():
-            charts.append(own := Chart(name))
+            all_results.append(own := Results(name))
             if (source := local.check_stream(own, config, name, network)) and not offline:
                 streamed = isinstance(settings, SteamCallStream) and settings.follow == "sse"
-                visits.append(remote.Visit(own, name, source, site, network).check(streamed=streamed))
+                visits.append(remote.RemoteChecks(own, name, source, destination, network).check(streamed=streamed))
         await asyncio.gather(*visits)
-    return [check for each in charts for check in each.checks]
+    return [check for each in all_results for check in each.checks]

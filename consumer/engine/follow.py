@@ -2,10 +2,10 @@
 
 import asyncio
 
+from consumer.base.runtime import forever, monotonic, race
+from consumer.engine.jobs.verify import verify_once
 from consumer.engine.load import load
 from consumer.engine.stream import Stream
-from consumer.engine.verify import verify_once
-from consumer.runtime import forever, monotonic, race
 
 
 async def follow(stream: Stream, *, once: bool) -> None:
@@ -22,7 +22,7 @@ async def follow(stream: Stream, *, once: bool) -> None:
 
 async def apply_pages(stream: Stream, *, once: bool) -> None:
     """The feed fetches each page, reads its records and diagnoses again, ahead of this loop."""
-    feed = stream.source.feed(stream.progress.place, stream, once=once)
+    feed = stream.source.feed(stream.progress.point, stream, once=once)
 
     async def apply() -> None:
         while pages := await feed.confirmed():
@@ -34,13 +34,13 @@ async def apply_pages(stream: Stream, *, once: bool) -> None:
 async def commit_regularly(stream: Stream) -> None:
     while True:
         await asyncio.sleep(stream.next_commit_at - monotonic())
-        await stream.changed.until(lambda: stream.source.uncommitted(stream.progress.place))
+        await stream.changed.until(lambda: stream.source.uncommitted(stream.progress.point))
         await stream.commit()
 
 
 async def commit_on_leaving(stream: Stream) -> None:
     await stream.reread()
-    if stream.progress.loaded and stream.source.uncommitted(stream.progress.place):
+    if stream.progress.loaded and stream.source.uncommitted(stream.progress.point):
         await stream.diagnose()  # a commit may have been cut off in flight
         await stream.commit()
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from consumer.logs import log
+from consumer.base.logs import log
 from consumer.store.streams import Progress, Report
 
 LEVELS = {
@@ -17,7 +17,7 @@ IN_TOUCH = ("loading", "following")
 
 
 @dataclass
-class Live:
+class LiveStatus:
     name: str
     source: str = ""
     server: str = ""
@@ -32,7 +32,7 @@ class Live:
     changes_applied: int = 0  # by this process
     commits: int = 0
     effects: tuple[str, ...] = ()
-    on_change: Callable[["Live"], None] = lambda live: None
+    on_change: Callable[["LiveStatus"], None] = lambda live: None
 
     def enter(self, state: str, reason: str | None = None, message: str | None = None) -> None:
         if (state, reason, message) == (self.state, self.reason, self.message):

@@ -3,11 +3,11 @@
 import logging
 from functools import partial
 
+from consumer.base.logs import log
+from consumer.base.runtime import monotonic
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
-from consumer.logs import log
 from consumer.model import Removal, Step
-from consumer.runtime import monotonic
 from consumer.store import derived
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
@@ -30,7 +30,7 @@ async def apply_listing(stream: Stream) -> None:
         nonlocal logged_at
         await commit_before_sending(stream)
         await stream.write(partial(apply_part, stream, part))
-        stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.site.now_millis()
+        stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.destination.now_millis()
         found = part.difference
         # After trouble, a page's earlier parts are merged again. That must not pass for the trouble's end.
         if part.ends_page or found.added or found.changed or found.removed:

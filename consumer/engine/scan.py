@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, race
 from consumer.engine.merge import Difference, merge
 from consumer.engine.stream import Stream
 from consumer.model import ScanPage
-from consumer.runtime import Pace, Signal, forever, monotonic, race
 from consumer.store.records import Records
 from consumer.store.scratch import IdSet
 
@@ -27,7 +27,11 @@ class Part(NamedTuple):
 
 async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaitable[None]]) -> None:
     """Hands `take` the differences between source and mirror, in order."""
-    room, signal, pace = stream.site.scan_rooms[stream.source.server], Signal(), Pace(*PART_RECORDS)
+    room, signal, part_size = (
+        stream.destination.scan_rooms[stream.source.server],
+        Condition(),
+        AdaptiveSize(*PART_RECORDS),
+    )
     fetched: list[ScanPage] = []
     held = 0
 
@@ -47,7 +51,7 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
         while True:
             await signal.until(lambda: fetched)
             page, count = joined(fetched[: PAGES_AHEAD // 2])
-            await compare_page(stream, page, pace, take)
+            await compare_page(stream, page, part_size, take)
             stream.on_scan(page.fraction)
             if not stream.writer:  # for a writer, only what it stores is progress
                 stream.advances += 1
@@ -96,13 +100,15 @@ def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:
     return replace(pages[-1], after=pages[0].after, records=records), len(pages)
 
 
-async def compare_page(stream: Stream, page: ScanPage, pace: Pace, take: Callable[[Part], Awaitable[None]]) -> None:
+async def compare_page(
+    stream: Stream, page: ScanPage, part_size: AdaptiveSize, take: Callable[[Part], Awaitable[None]]
+) -> None:
     """In parts, since the mirror may hold far more of a page's range than the source does."""
     after, left, done = page.after, page.records, False
 
     def next_part(mirror: Records) -> Difference:
         nonlocal after, left, done
-        listed, done = left[: pace.size], len(left) <= pace.size
+        listed, done = left[: part_size.size], len(left) <= part_size.size
         if page.complete:
             stored, whole = mirror.between(after, page.through if done else listed[-1].record_id)
             if not whole:
@@ -117,4 +123,4 @@ async def compare_page(stream: Stream, page: ScanPage, pace: Pace, take: Callabl
         difference = await stream.records(next_part)
         started = monotonic()
         await take(Part(page, difference, done))
-        pace.took(monotonic() - started)
+        part_size.took(monotonic() - started)

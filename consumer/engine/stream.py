@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Sequence
 
+from consumer.base.runtime import monotonic
+from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.live import IN_TOUCH
-from consumer.engine.seat import Seat, Site
 from consumer.errors import Halt
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Source
 from consumer.reasons import explain
-from consumer.runtime import monotonic
 from consumer.store.transaction import Effect, Transaction
 
 
-class Stream(Seat):
+class Stream(StreamHandle):
     def __init__(
-        self, site: Site, name: str, source: Source, effects: Sequence[Effect] = (), commit_seconds: float = 1
+        self,
+        destination: Destination,
+        name: str,
+        source: Source,
+        effects: Sequence[Effect] = (),
+        commit_seconds: float = 1,
     ) -> None:
-        super().__init__(site, name, effects)
+        super().__init__(destination, name, effects)
         self.source, self.commit_seconds = source, commit_seconds
         self.live.source, self.live.server = source.kind, source.server
         self.advances = 0  # counts what shows that a trouble has passed
@@ -29,14 +34,14 @@ class Stream(Seat):
 
     async def diagnose(self) -> None:
         self.require_binding()
-        self.verified(await self.source.check(self.progress.place))
+        self.verified(await self.source.check(self.progress.point))
 
     def verified(self, verdict: Verdict) -> None:
         live, was = self.live, self.live.pending
-        live.verified_millis = self.site.now_millis()
+        live.verified_millis = self.destination.now_millis()
         live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
         # After trouble a clean diagnose is not enough: the state holds until something gets done.
-        if verdict.idle and (live.state in IN_TOUCH or not self.source.uncommitted(self.progress.place)):
+        if verdict.idle and (live.state in IN_TOUCH or not self.source.uncommitted(self.progress.point)):
             self.advances += 1
             self._enter_working_state()
         elif live.state in ("starting", "waiting"):
@@ -56,9 +61,9 @@ class Stream(Seat):
 
     async def commit(self) -> None:
         """The witness is durable by now, so the server's checkpoint never passes it."""
-        if self.source.uncommitted(self.progress.place):
+        if self.source.uncommitted(self.progress.point):
             self.next_commit_at = monotonic() + self.commit_seconds
-            receipt = await self.source.commit(self.progress.place)
+            receipt = await self.source.commit(self.progress.point)
             await self.write(lambda transaction: transaction.update(receipt=receipt))
             self.live.commits += 1
 

@@ -6,14 +6,14 @@ import logging
 import math
 from functools import partial
 
-from consumer.engine.backoff import Backoff, persist
+from consumer.base.backoff import Backoff, persist
+from consumer.base.logs import log
+from consumer.base.runtime import monotonic, race
 from consumer.engine.follow import commit_on_leaving, follow
-from consumer.engine.roster import Roster
+from consumer.engine.leases import Leases
 from consumer.engine.stream import Stream
-from consumer.errors import Blocked, Doubt, Fenced, Halt, Misconfigured, Problem, Trouble, Waiting
-from consumer.logs import log
+from consumer.errors import Blocked, ConsumerError, Fenced, Halt, Misconfigured, Refetch, Retryable, Waiting
 from consumer.reasons import ACTIVATE, explain
-from consumer.runtime import monotonic, race
 from consumer.store import streams
 from consumer.store.database import Sql
 from consumer.store.streams import Progress, StreamRow
@@ -23,40 +23,40 @@ WAITING_SECONDS = 2
 KEY_POLL_SECONDS = 0.5
 
 
-async def supervise(stream: Stream, roster: Roster, *, once: bool) -> None:
+async def supervise(stream: Stream, leases: Leases, *, once: bool) -> None:
     """Runs until cancelled. With `once` it returns when caught up, or when only a person can help."""
     try:
-        while await become_writer(stream, roster, once=once):
+        while await become_writer(stream, leases, once=once):
             try:
-                await race(keep_following(stream, once=once), until_displaced(stream, roster))
+                await race(keep_following(stream, once=once), until_displaced(stream, leases))
                 return
             except Fenced:
                 await leave(stream, "standby")
             if once and stream.live.state == "halted":
                 return
-            await roster.next_tick()
+            await leases.next_tick()
     finally:
         await leave(stream, "stopped")  # a claim that was under way may have landed, too
 
 
-async def become_writer(stream: Stream, roster: Roster, *, once: bool) -> bool:
+async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
     while True:
-        row = roster.rows.get(stream.name)
+        row = leases.rows.get(stream.name)
         if row is None:
             stream.live.progress = Progress()
             stream.live.enter("stopped", None, "It is gone from the destination. Remove it from the config.")
         elif row.halted:
             show_stored(stream, row)
         else:
-            with contextlib.suppress(Trouble):
-                if await try_claim(stream, row, roster, once=once):
+            with contextlib.suppress(Retryable):
+                if await try_claim(stream, row, leases, once=once):
                     stream.live.enter("starting")
                     return True
             stream.adopt(row)
             stream.live.enter("standby")
         if once and stream.live.state != "standby":
             return False
-        await roster.next_tick()
+        await leases.next_tick()
 
 
 def show_stored(stream: Stream, row: StreamRow) -> None:
@@ -65,30 +65,30 @@ def show_stored(stream: Stream, row: StreamRow) -> None:
         stream.live.enter("halted", halt.reason, halt.message)
 
 
-async def try_claim(stream: Stream, row: StreamRow, roster: Roster, *, once: bool) -> bool:
+async def try_claim(stream: Stream, row: StreamRow, leases: Leases, *, once: bool) -> bool:
     """`run --once` promises a mirror that has caught up, so it borrows the stream from a daemon that has it."""
-    abandoned, requested = roster.stillness.abandoned(row), roster.stillness.requested(row)
-    free = (abandoned or row.lock not in roster.taken) and (once or not requested)
+    abandoned, requested = leases.timer.abandoned(row), leases.timer.requested(row)
+    free = (abandoned or row.lock not in leases.taken) and (once or not requested)
     if free and await stream.claim(row, "once" if once else "daemon", break_lock=abandoned):
         return True
     if once and row.role == "daemon":
-        await stream.site.write(partial(streams.want, row=row))
+        await stream.destination.write(partial(streams.want, row=row))
     return False
 
 
-async def until_displaced(stream: Stream, roster: Roster) -> None:
+async def until_displaced(stream: Stream, leases: Leases) -> None:
     def displaced() -> bool:
-        row, writer = roster.rows.get(stream.name), stream.writer
-        if row is None or writer is None or writer in roster.displaced:
+        row, writer = leases.rows.get(stream.name), stream.writer
+        if row is None or writer is None or writer in leases.displaced:
             return True
-        return roster.stillness.requested(row) and row.owner == writer.owner
+        return leases.timer.requested(row) and row.owner == writer.owner
 
-    await roster.ticked.until(displaced)
+    await leases.ticked.until(displaced)
     raise Fenced("Another process has asked for the stream, or taken it.")
 
 
 async def keep_following(stream: Stream, *, once: bool) -> None:
-    backoff = Backoff(stream.site.runtime.random, lambda: stream.advances)
+    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
     overdue: Halt | None = None
     first = True
     while True:
@@ -101,7 +101,7 @@ async def keep_following(stream: Stream, *, once: bool) -> None:
         except Halt as halt:
             await store_halt(stream, halt, backoff)
             raise Fenced("A halted stream has no writer, so that `reconcile` can be one.") from None
-        except Trouble as trouble:
+        except Retryable as trouble:
             seconds = backoff.after(trouble)
             if trouble.halt_as and backoff.exhausted(trouble):
                 overdue = Halt(trouble.halt_as, trouble.message)
@@ -131,7 +131,7 @@ async def prepare(stream: Stream, *, first: bool, overdue: Halt | None) -> None:
         raise overdue
     if stream.effects:
         stream.require_binding()
-        await stream.site.read(admit)
+        await stream.destination.read(admit)
 
 
 async def store_halt(stream: Stream, halt: Halt, backoff: Backoff) -> None:
@@ -143,8 +143,8 @@ async def store_halt(stream: Stream, halt: Halt, backoff: Backoff) -> None:
     await persist(store, backoff, math.inf)
 
 
-async def back_off(stream: Stream, trouble: Trouble, seconds: float) -> None:
-    if isinstance(trouble, Doubt) and not seconds:
+async def back_off(stream: Stream, trouble: Retryable, seconds: float) -> None:
+    if isinstance(trouble, Refetch) and not seconds:
         log(logging.INFO, "discarded", f"{trouble.message} Fetching again.", stream=stream.name)
     else:
         stream.live.enter("retrying", None, trouble.message)
@@ -160,11 +160,11 @@ async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
 async def leave(stream: Stream, state: str) -> None:
     try:
         if stream.live.state == "following":
-            with contextlib.suppress(Problem, TimeoutError):  # the next writer commits it instead
+            with contextlib.suppress(ConsumerError, TimeoutError):  # the next writer commits it instead
                 async with asyncio.timeout(LEAVING_SECONDS):
                     await commit_on_leaving(stream)
     finally:
         if stream.live.state not in ("halted", "blocked", "waiting", "stopped"):
             stream.live.enter(state)
-        with contextlib.suppress(Trouble, Misconfigured):
+        with contextlib.suppress(Retryable, Misconfigured):
             await stream.release()

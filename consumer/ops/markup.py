@@ -2,7 +2,7 @@
 
 from html import escape
 
-from consumer.text import printable
+from consumer.base.text import printable
 
 
 class Html(str):

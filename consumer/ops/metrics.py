@@ -7,13 +7,13 @@ from importlib.metadata import version
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 
-from consumer.engine.live import Live
+from consumer.base.runtime import Runtime
+from consumer.delivery.dispatcher import Queue
+from consumer.engine.live import LiveStatus
 from consumer.model import STATES
 from consumer.ops.samples import Samples
 from consumer.ops.worker import Worker
 from consumer.reasons import HISTORY_WINDOW_SECONDS
-from consumer.runtime import Runtime
-from consumer.webhooks.courier import Queue
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 REQUEST_BUCKETS_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30)
@@ -91,7 +91,7 @@ class Metrics:
         yield "reload_failures_total", {}, self._worker.reload_failures
         yield "database_size_bytes", {}, self._samples.sizes.get("database")
         yield "wal_size_bytes", {}, self._samples.sizes.get("wal")
-        for live in self._worker.lives():
+        for live in self._worker.live_statuses():
             yield from stream_figures(live)
         for queue in self._worker.queues():
             yield from queue_figures(queue, self._runtime.now())
@@ -102,7 +102,7 @@ def family(name: str) -> Metric:
     return Metric(f"consumer_{name.removesuffix('_total')}", HELP[name], kind)
 
 
-def stream_figures(live: Live) -> Iterator[Figure]:
+def stream_figures(live: LiveStatus) -> Iterator[Figure]:
     report, progress, stream = live.report(), live.progress, {"stream": live.name}
     yield "stream_info", stream | {"source": live.source, "server": live.server}, 1
     for state in STATES:

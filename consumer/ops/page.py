@@ -7,12 +7,12 @@ from datetime import datetime
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+from consumer.base.text import timestamp
 from consumer.ops.markup import Html, tag
 from consumer.ops.plot import plot
 from consumer.ops.samples import BACKLOGS_KEPT, SAMPLE_SECONDS, Backlogs
 from consumer.ops.worker import tally
 from consumer.reasons import BLOCKS, HALTS, explain, next_step
-from consumer.text import timestamp
 
 Status = Mapping[str, Any]
 

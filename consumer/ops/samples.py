@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Mapping
 
-from consumer.errors import Problem
+from consumer.base.runtime import Executor, race
+from consumer.errors import ConsumerError
 from consumer.ops.worker import Worker
-from consumer.runtime import Lane, race
 
 SAMPLE_SECONDS = 5
 BACKLOGS_KEPT = 60
@@ -17,8 +17,8 @@ Backlogs = tuple[int | None, ...]
 class Samples:
     """Its attributes are replaced, never changed, since other threads read them."""
 
-    def __init__(self, worker: Worker, lane: Lane) -> None:
-        self._worker, self._lane = worker, lane
+    def __init__(self, worker: Worker, executor: Executor) -> None:
+        self._worker, self._executor = worker, executor
         self.sizes: Mapping[str, int] = {}
         self.backlogs: Mapping[str, Backlogs] = {}
 
@@ -28,8 +28,8 @@ class Samples:
     async def _take_sizes(self) -> None:
         while True:
             try:
-                self.sizes = await self._lane.submit(self._worker.sizes)
-            except Problem:  # the streams report it
+                self.sizes = await self._executor.submit(self._worker.sizes)
+            except ConsumerError:  # the streams report it
                 self.sizes = {}
             await asyncio.sleep(SAMPLE_SECONDS)
 
@@ -37,6 +37,6 @@ class Samples:
         while True:
             self.backlogs = {
                 live.name: (*self.backlogs.get(live.name, ()), live.report().pending)[-BACKLOGS_KEPT:]
-                for live in self._worker.lives()
+                for live in self._worker.live_statuses()
             }
             await asyncio.sleep(SAMPLE_SECONDS)

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from consumer.base.runtime import race
 from consumer.config import Config
-from consumer.engine.live import Live
-from consumer.listener import Incoming, Listener, Outgoing
-from consumer.network import Network
+from consumer.engine.live import LiveStatus
+from consumer.net.listener import Incoming, Listener, Outgoing
+from consumer.net.network import Network
 from consumer.ops import metrics, page, systemd
 from consumer.ops.samples import Samples
+from consumer.ops.status import status, trouble_first
 from consumer.ops.worker import Worker
-from consumer.runtime import race
-from consumer.status import status, trouble_first
 
 REST_PER_WORK = 5
 
@@ -23,13 +23,13 @@ class Ops:
     def __init__(self, config: Config, worker: Worker, network: Network) -> None:
         """Takes the port."""
         self._worker, self._runtime = worker, network.runtime
-        self._samples = Samples(worker, network.runtime.lane("destination sizes", 1))
+        self._samples = Samples(worker, network.runtime.executor("destination sizes", 1))
         self._metrics = metrics.Metrics(worker, self._samples, network.runtime)
         network.observe = self._metrics.observe
         self._routes: dict[str, Callable[[], Outgoing]] = {
-            "/": Rationed(self._page),
-            "/metrics": Rationed(lambda: Outgoing(200, self._metrics.text(), metrics.CONTENT_TYPE)),
-            "/status": Rationed(self._status),
+            "/": Cached(self._page),
+            "/metrics": Cached(lambda: Outgoing(200, self._metrics.text(), metrics.CONTENT_TYPE)),
+            "/status": Cached(self._status),
             "/livez": lambda: probe(worker.responsive(), "A worker is stuck."),
             "/readyz": lambda: probe(worker.ready(), "Not started, or the destination is unreachable."),
         }
@@ -51,16 +51,18 @@ class Ops:
         return answer._replace(headers=[*answer.headers, ("Cache-Control", "no-store")])
 
     def _status(self) -> Outgoing:
-        body = json.dumps({"streams": statuses(self._worker.lives())}, indent=2) + "\n"
+        body = json.dumps({"streams": statuses(self._worker.live_statuses())}, indent=2) + "\n"
         return Outgoing(200, body.encode(), "application/json")
 
     def _page(self) -> Outgoing:
         worker, now = self._worker, self._runtime.now()
-        view = page.View(statuses(worker.lives()), self._samples.backlogs, now, worker.ready(), worker.responsive())
+        view = page.View(
+            statuses(worker.live_statuses()), self._samples.backlogs, now, worker.ready(), worker.responsive()
+        )
         return Outgoing(200, page.render(view).encode(), "text/html; charset=utf-8", page.HEADERS)
 
 
-class Rationed:
+class Cached:
     """Reuses an answer for a few times as long as it took to make, so that no crowd of readers slows the worker."""
 
     def __init__(self, make: Callable[[], Outgoing]) -> None:
@@ -82,5 +84,5 @@ def probe(passed: bool, otherwise: str) -> Outgoing:
     return Outgoing(200, b"ok\n") if passed else Outgoing(503, f"{otherwise}\n".encode())
 
 
-def statuses(lives: list[Live]) -> list[dict[str, Any]]:
-    return trouble_first(status(live.name, live.source, live.report(), live.progress) for live in lives)
+def statuses(live_statuses: list[LiveStatus]) -> list[dict[str, Any]]:
+    return trouble_first(status(live.name, live.source, live.report(), live.progress) for live in live_statuses)

@@ -5,8 +5,8 @@ import contextlib
 import os
 import socket
 
+from consumer.base.runtime import forever
 from consumer.ops.worker import Worker, tally
-from consumer.runtime import forever
 
 STATUS_SECONDS = 5.0
 SETTLE_SECONDS = 1
@@ -32,7 +32,9 @@ async def keep_informed(worker: Worker) -> None:
 
 
 def summary(worker: Worker) -> str:
-    counts = ", ".join(f"{count} {state}" for state, count in tally(live.state for live in worker.lives()).items())
+    counts = ", ".join(
+        f"{count} {state}" for state, count in tally(live.state for live in worker.live_statuses()).items()
+    )
     return f"Streams: {counts}" if worker.ready() else "Cannot reach the destination"
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Protocol
 
-from consumer.engine.live import Live
+from consumer.delivery.dispatcher import Queue
+from consumer.engine.live import LiveStatus
 from consumer.model import STATES
-from consumer.webhooks.courier import Queue
 
 
 class Worker(Protocol):
@@ -14,13 +14,13 @@ class Worker(Protocol):
 
     reload_failures: int
 
-    def lives(self) -> list[Live]:
+    def live_statuses(self) -> list[LiveStatus]:
         """Empty until the destination has been reached once."""
 
     def queues(self) -> list[Queue]: ...
 
     def sizes(self) -> dict[str, int]:
-        """Bytes by "database" and "wal". It may query the destination, and raise a `Problem`."""
+        """Bytes by "database" and "wal". It may query the destination, and raise a `ConsumerError`."""
 
     def ready(self) -> bool: ...
 

@@ -18,13 +18,13 @@ def database_of(config: "Config", access: Access) -> Database:
 def open_database(url: str, access: Access, schema: str | None = None) -> Database:
     """Only "create" makes or migrates the schema. Each driver is imported only when it is used."""
     if not url.startswith(("postgresql://", "postgres://")):
-        from consumer.store.sqlite import Sqlite
+        from consumer.store.sqlite.database import Sqlite
 
         if schema:
             raise Misconfigured("destination.schema is for PostgreSQL only. Remove it.")
         return Sqlite(url, access)
     try:
-        from consumer.store.postgres import Postgres
+        from consumer.store.postgres.database import Postgres
     except ImportError:
         raise Misconfigured(
             "A PostgreSQL destination needs the postgres extra. In the project's folder, run: pip install '.[postgres]'"

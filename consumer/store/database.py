@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from consumer.errors import Problem
+from consumer.errors import ConsumerError
 from consumer.model import Db
 
 NUL, NO_NUL = "\0", "\ufffd"  # PostgreSQL refuses the one, so both databases get the other
 
 
-class NoMirror(Problem):
+class NoMirror(ConsumerError):
     """Nothing has been stored at the destination yet."""
 
 
@@ -60,7 +60,7 @@ class Sql(Protocol):
 
     def match(self, phrases: Sequence[str]) -> Match: ...
 
-    def guest(self) -> AbstractContextManager[Db]:
+    def handler_db(self) -> AbstractContextManager[Db]:
         """For a handler, which may neither end the transaction nor write our tables."""
 
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
@@ -74,7 +74,7 @@ class Sql(Protocol):
 
 
 class Database(Protocol):
-    """Safe to share between threads. Raises `Trouble` for what may pass, else another `Problem`."""
+    """Safe to share between threads. Raises `Retryable` for what may pass, else another `ConsumerError`."""
 
     label: str  # names the destination, with no secret
     writers: int  # how many write transactions can run at once

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from consumer.model import Gap, Held, Record, Unsettled
-from consumer.ports import Due
+from consumer.model import Gap, Record, StoredRow
+from consumer.ports import Due, Note
 from consumer.store import coverage, inbox
 from consumer.store.database import NO_NUL, NUL, Sql, u64
 from consumer.store.streams import as_json
@@ -21,25 +21,24 @@ RANGE_BYTES = 4 * 2**20
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
 encode = msgspec.json.Encoder().encode
-decode_note = msgspec.json.Decoder(Unsettled).decode
 
 
 class Records:
-    def __init__(self, sql: Sql, stream_id: int) -> None:
-        self.sql, self.stream_id = sql, stream_id
+    def __init__(self, sql: Sql, stream_id: int, now_millis: int = 0) -> None:
+        self.sql, self.stream_id, self._now_millis = sql, stream_id, now_millis
         self._keys: dict[str, int | None] = {}  # from `held`, so that a write need not look again
 
-    def held(self, ids: Collection[str]) -> dict[str, Held]:
+    def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
         found = self._select("record_id, id, revision, expires_at_millis", "witness_records", ids)
         self._keys.update(dict.fromkeys(ids))
         self._keys.update((row[0], row[1]) for row in found)
-        return {record_id: Held(int(revision), expiry) for record_id, _, revision, expiry in found}
+        return {record_id: StoredRow(int(revision), expiry) for record_id, _, revision, expiry in found}
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         return dict(self._select("record_id, record", "witness_records", ids))
 
-    def unsettled(self, ids: Collection[str]) -> dict[str, Unsettled]:
-        return {key: decode_note(note) for key, note in self._select("record_id, note", "witness_unsettled", ids)}
+    def notes(self, ids: Collection[str]) -> dict[str, str]:
+        return dict(self._select("record_id, note", "witness_unsettled", ids))
 
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due:
         notes = self.sql.rows(
@@ -51,10 +50,10 @@ class Records:
         expired = self.sql.rows(expiring.format("<="), [self.stream_id, expired_by_millis, limit - len(notes)])
         later = self.sql.rows(expiring.format(">"), [self.stream_id, expired_by_millis, 1])
         return Due(
-            unsettled={record_id: decode_note(note) for record_id, note in notes},
+            notes=dict(notes),
             expired=dict(expired),
             next_expiry_millis=later[0][1] if later else None,
-            any_unsettled=self.has_any("witness_unsettled"),
+            any_notes=self.has_any("witness_unsettled"),
         )
 
     def seen(self, event_ids: Collection[str]) -> set[str]:
@@ -100,10 +99,17 @@ class Records:
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
 
-    def note(self, notes: Mapping[str, Unsettled | None]) -> None:
+    def set_notes(self, notes: Mapping[str, Note | None]) -> None:
         self.delete("witness_unsettled", notes)
-        rows = [(self.stream_id, key, note.horizon - SIGN, as_json(note)) for key, note in notes.items() if note]
+        rows = [(self.stream_id, key, note.due - SIGN, note.text) for key, note in notes.items() if note]
         self.sql.insert("witness_unsettled", ("stream_id", "record_id", "due", "note"), rows)
+
+    def add_seen(self, event_ids: Sequence[str]) -> None:
+        if event_ids:
+            coverage.add_seen(self.sql, self.stream_id, event_ids, self._now_millis)
+
+    def use_deliveries(self, event_ids: Collection[str]) -> None:
+        inbox.settle(self.sql, self.stream_id, event_ids)
 
     def has_any(self, table: str) -> bool:
         return bool(self.sql.rows(f"SELECT 1 FROM {table} WHERE stream_id = ? LIMIT 1", [self.stream_id]))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from consumer.errors import Misconfigured
 from consumer.model import Record
 from consumer.store.database import Match, Sql, storable
-from consumer.store.shown import SHOWN, records
+from consumer.store.visible import SHOWN, records
 from consumer.store.words import BETWEEN_WORDS, folded, words
 
 QUERY_CHARACTERS_MAX = 1000

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from consumer.errors import Blocked
 from consumer.model import Witness
-from consumer.ports import Place
+from consumer.ports import ResumePoint
 from consumer.store import schema
 from consumer.store.database import Lock, Sql
 
@@ -41,7 +41,7 @@ class Scanning(Struct, frozen=True):
     evidence: str = ""
     cause: str = ""  # the halt that a reconcile answers
     full: bool = False  # receivers get every record, not only the corrections
-    lost: Place = Place(None, None)  # where the stream stood before a reconcile
+    lost: ResumePoint = ResumePoint(None, None)  # where the stream stood before a reconcile
     command: str | None = None  # the exact recovery command, stored before it is sent
 
 
@@ -61,8 +61,8 @@ class Progress(Struct, frozen=True):
     gaps: int = 0
 
     @property
-    def place(self) -> Place:
-        return Place(self.witness, self.receipt)
+    def point(self) -> ResumePoint:
+        return ResumePoint(self.witness, self.receipt)
 
     def fits(self, binding: Mapping[str, str | None]) -> bool:
         return self.binding in (None, binding)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from consumer.model import Batch, BatchReason, Change, Record, Removal, Step
-from consumer.store import coverage, derived, history, inbox
+from consumer.store import coverage, derived, history
 from consumer.store.database import Sql
 from consumer.store.records import Records
 from consumer.store.streams import Counts, Halted, Progress
@@ -43,7 +43,7 @@ class Transaction:
         now_millis: int,
     ) -> None:
         self.sql, self.progress, self.now_millis = sql, progress, now_millis
-        self.records = Records(sql, stream_id)
+        self.records = Records(sql, stream_id, now_millis)
         self._id, self._name, self._effects = stream_id, name, effects
         self._admitted = False
 
@@ -56,16 +56,13 @@ class Transaction:
 
     def apply(self, step: Step) -> None:
         """In a scan a derived record may come before its sources, so their rule waits for its end."""
-        moved = self._write(step.puts, step.removals, step.changes)
+        held = self.records.held([removal.record_id for removal in step.removals])
+        moved = self._write(step.puts, [it for it in step.removals if it.record_id in held], step.changes)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
         # Before the destination was restored to this point, it may have sent these on.
-        self.restate((), step.absent)
-        self.records.note(step.unsettled)
-        self.records.delete("witness_displaced", step.erased)
-        if step.seen:
-            coverage.add_seen(self.sql, self._id, step.seen, self.now_millis)
-        inbox.settle(self.sql, self._id, step.delivered)
+        self.restate((), [it for it in step.removals if it.record_id not in held])
+        self.records.delete("witness_displaced", [it.record_id for it in step.removals if it.reason == "deleted"])
         if step.gaps:
             self.update(gaps=self.progress.gaps + coverage.add_gaps(self.sql, self._id, step.gaps, self.now_millis))
         if step.witness and step.witness != self.progress.witness:

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from consumer.engine import backoff
-from consumer.listener import Listener, Outgoing
+from consumer.base import backoff
+from consumer.net.listener import Listener, Outgoing
 from consumer.reader import Mirror
 from consumer.sandbox import Server, SteamCall
 from tests.engine.support import move_checkpoint

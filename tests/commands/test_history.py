@@ -9,7 +9,7 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from consumer import export
+from consumer.cli import export
 from consumer.store import history, open_database
 from consumer.store.schema import OWNED_TABLES
 from tests.commands.support import APPLY, exported, halted, loaded, on_a_terminal

@@ -14,9 +14,9 @@ from tests.support.world import STREAM
 
 def die_at(moment, only_the_end):
     """Runs in the command's process. With `only_the_end`, moments count from the recovery request."""
-    from consumer.http import HttpLine
-    from consumer.store.postgres import Postgres
-    from consumer.store.sqlite import Sqlite
+    from consumer.net.http import HttpConnection
+    from consumer.store.postgres.database import Postgres
+    from consumer.store.sqlite.database import Sqlite
 
     moments, counting = itertools.count(), not only_the_end
 
@@ -24,7 +24,7 @@ def die_at(moment, only_the_end):
         if counting and next(moments) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def send(line, request, real=HttpLine.send):
+    def send(line, request, real=HttpConnection.send):
         nonlocal counting
         counting = counting or request.route == "recover"
         pass_a_moment()
@@ -42,7 +42,7 @@ def die_at(moment, only_the_end):
 
         return write
 
-    HttpLine.send, Sqlite.write, Postgres.write = send, mortal(Sqlite.write), mortal(Postgres.write)
+    HttpConnection.send, Sqlite.write, Postgres.write = send, mortal(Sqlite.write), mortal(Postgres.write)
 
 
 def test_a_kill_around_the_recovery_request_leaves_one_receipt(world):

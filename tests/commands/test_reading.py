@@ -15,7 +15,7 @@ import pytest
 from msgspec.structs import replace
 
 from consumer import Mirror, Stale
-from consumer.errors import Problem
+from consumer.errors import ConsumerError
 from consumer.sources.qilbeedb.wire import parse
 from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections
 from tests.support import eventually
@@ -44,7 +44,7 @@ def test_it_gets_and_iterates_whole_typed_records(world):
         assert mirror.get(STREAM, derived).data["payload"]["content"]["primary"] == "Order more tea"
         assert mirror.get(STREAM, "no\0such\udc80") is None
         assert (mirror.status(STREAM).state, mirror.status(STREAM).records) == ("stopped", 452)
-        with pytest.raises(Problem, match=f"It holds: {STREAM}"):
+        with pytest.raises(ConsumerError, match=f"It holds: {STREAM}"):
             mirror.get("other", derived)
 
 

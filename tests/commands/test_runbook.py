@@ -10,7 +10,7 @@ import signal
 
 import pytest
 
-from consumer.engine import drop
+from consumer.engine.jobs import drop
 from consumer.reasons import BLOCKS, HALTS
 from tests.commands import support
 from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, webhook

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from consumer.base.secrets import Key
 from consumer.config import load
 from consumer.errors import Misconfigured
-from consumer.secrets import Key
 
 EXAMPLE = (Path(__file__).parents[2] / "config.example.toml").read_text()
 SECRET = "hunter2"

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from consumer import daemon, http, listener, secrets
+from consumer.app import daemon
+from consumer.base import backoff, secrets
 from consumer.config import load, loading, settings
-from consumer.engine import backoff
-from consumer.sources.qilbeedb import feed, guest
+from consumer.net import http, listener
+from consumer.sources.qilbeedb import budget as guest
+from consumer.sources.qilbeedb import feed
 from consumer.sources.steamcall import deliveries, sse
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import yaml
 
-from consumer.listener import Listener, Outgoing
+from consumer.net.listener import Listener, Outgoing
 from tests.deploy.support import DEPLOY, replaced
 from tests.support import eventually, free_port, tool
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from consumer.listener import Listener, Outgoing
+from consumer.net.listener import Listener, Outgoing
 from tests.support import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"

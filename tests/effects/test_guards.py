@@ -5,8 +5,8 @@ import sqlite3
 
 import pytest
 
-from consumer.effects.handler import Handler
-from consumer.errors import Trouble
+from consumer.delivery.handler import Handler
+from consumer.errors import Retryable
 from consumer.model import Batch
 from consumer.store import open_database
 from consumer.testing import Harness, memory
@@ -115,7 +115,7 @@ def test_a_full_disk_is_not_the_handlers_failure_even_if_it_hides_the_error(dest
 
 
 def trouble_of(database, apply):
-    with pytest.raises(Trouble) as raised, database.write() as sql:
+    with pytest.raises(Retryable) as raised, database.write() as sql:
         Handler("shop:apply", apply).apply(sql, 1, Batch("cache", "change", 1), 0)
     return raised.value
 

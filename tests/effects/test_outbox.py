@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from consumer.config import WebhookSettings
-from consumer.effects.webhook import Webhook
+from consumer.delivery import bodies
+from consumer.delivery.attempt import acknowledge, seconds_until_due
+from consumer.delivery.webhook import Webhook
 from consumer.model import Batch, Removal
 from consumer.store import open_database, outbox, streams
 from consumer.testing import memory
-from consumer.webhooks import bodies
-from consumer.webhooks.delivery import acknowledge, seconds_until_due
 
 changes = st.dictionaries(st.sampled_from("abcdef"), st.none() | st.text(max_size=300), min_size=1)
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from consumer.listener import Outgoing
+from consumer.net.listener import Outgoing
 from tests.effects.support import NEXT_SECRET, SECRET, queues, waiting
 from tests.engine.support import Gate
 from tests.support import eventually, free_port

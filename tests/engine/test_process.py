@@ -169,10 +169,10 @@ def test_sigterm_as_pid_1(world):
 
 def break_when(flag, method, error):
     """In the worker's process, a method that runs on a lane's thread fails as no one expects."""
-    from consumer.http import HttpLine
+    from consumer.net.http import HttpConnection
     from consumer.store.writer import Writer
 
-    owner = {"send": HttpLine, "write": Writer}[method]
+    owner = {"send": HttpConnection, "write": Writer}[method]
     sound = getattr(owner, method)
 
     def broken(*arguments):

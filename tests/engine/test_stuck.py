@@ -5,7 +5,7 @@ from tests.engine.support import loaded, reconcile
 
 
 def impatient():
-    from consumer import daemon
+    from consumer.app import daemon
 
     daemon.ONCE_PATIENCE_SECONDS = 6
 

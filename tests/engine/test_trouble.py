@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from consumer.engine.backoff import delay
+from consumer.base.backoff import delay
 from consumer.sandbox import Qilbee, Server
 from tests.engine.support import (
     Traffic,

@@ -16,7 +16,7 @@ on_postgres = pytest.mark.postgres
 
 def without_the_driver():
     sys.modules["psycopg"] = None
-    sys.modules.pop("consumer.store.postgres", None)
+    sys.modules.pop("consumer.store.postgres.database", None)
 
 
 def refusal(world, *command, code=2, **options):

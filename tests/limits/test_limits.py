@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from consumer.config.loading import CONFIG_BYTES_MAX
-from consumer.http import RESPONSE_BYTES_MAX
+from consumer.net.http import RESPONSE_BYTES_MAX
 from tests.engine.support import loaded, reconcile
 from tests.support import eventually
 from tests.support.processes import Process

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from consumer import listener
 from consumer.errors import Misconfigured
-from consumer.listener import HEAD_BYTES_MAX, Listener, Outgoing
+from consumer.net import listener
+from consumer.net.listener import HEAD_BYTES_MAX, Listener, Outgoing
 from tests.ops.support import connect, exchange, rest_of
 from tests.support import free_port
 

@@ -2,11 +2,11 @@ import contextlib
 import re
 from html import unescape
 
-from consumer.listener import Listener, Outgoing
+from consumer.net.listener import Listener, Outgoing
 from consumer.ops import page
 from consumer.ops.plot import outline
+from consumer.ops.status import status, trouble_first
 from consumer.reasons import explain
-from consumer.status import status, trouble_first
 from consumer.store.streams import Progress, Report
 from tests.ops.browser import browse
 from tests.ops.support import following, lose_history

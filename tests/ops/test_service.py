@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from consumer.config.settings import Ops
-from consumer.engine.live import Live
-from consumer.listener import Outgoing
+from consumer.delivery.dispatcher import Queue
+from consumer.engine.live import LiveStatus
+from consumer.net.listener import Outgoing
 from consumer.ops import metrics
-from consumer.ops.service import Rationed
+from consumer.ops.service import Cached
 from consumer.store.streams import Progress
-from consumer.webhooks.courier import Queue
 from tests.ops.support import exchange, figure, following, hanging_handler, lose_history, scrape, statuses
 from tests.support import eventually, free_port, tool
 
@@ -133,7 +133,7 @@ def test_promtool_accepts_the_metrics(world):
 
 
 def test_a_source_with_finite_history_shows_its_gaps_and_its_window():
-    live = Live("inventory", "steamcall", state="following", progress=Progress(gaps=2))
+    live = LiveStatus("inventory", "steamcall", state="following", progress=Progress(gaps=2))
     shown = {name: value for name, _, value in metrics.stream_figures(live) if value is not None}
     assert (shown["coverage_gaps"], shown["history_window_seconds"]) == (2, 604_800)
     assert "pending_positions" not in shown
@@ -152,7 +152,7 @@ def test_a_costly_answer_is_shared_for_a_while_and_then_made_anew():
             pass
         return Outgoing(200)
 
-    answer = Rationed(make)
+    answer = Cached(make)
     first = answer()
     assert answer() is first
     eventually(lambda: answer() is not first)

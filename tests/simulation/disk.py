@@ -6,8 +6,8 @@ import sqlite3
 
 import sqlite_utils
 
-from consumer.errors import Trouble
-from consumer.store import sqlite
+from consumer.errors import Retryable
+from consumer.store.sqlite import database as sqlite
 
 TABLES = """
 CREATE TABLE copied (stream, record_id, record, PRIMARY KEY (stream, record_id));
@@ -36,7 +36,7 @@ class Disk:
     def restore(self, image):
         self.raw = sqlite3.connect(":memory:", isolation_level=None)
         self.raw.deserialize(image)
-        self.connection = sqlite.Connection(self.raw)
+        self.connection = sqlite.Session(self.raw)
 
     def rows(self, query, *params):
         return self.raw.execute(query, params).fetchall()
@@ -58,13 +58,13 @@ class Database(sqlite.Sqlite):
         try:
             yield self._disk.connection
             if fault < 0.1:
-                raise Trouble("the disk is full")
+                raise Retryable("the disk is full")
             world.oracle.after_write(before)
             raw.execute("COMMIT")
         finally:
             raw.rollback()
         if fault < 0.2:
-            raise Trouble("the commit landed, but its answer was lost")
+            raise Retryable("the commit landed, but its answer was lost")
 
     @contextlib.contextmanager
     def read(self):

@@ -5,7 +5,7 @@ import selectors
 from collections import deque
 from random import Random
 
-from consumer.errors import Problem
+from consumer.errors import ConsumerError
 
 START = 1_800_000_000.0
 
@@ -44,13 +44,13 @@ class Machine:
         self.steps_to_live = None
         self.task = None
         self.on_death = lambda: None
-        self._lanes = {}
+        self._executors = {}
 
     def now(self):
         return START + self.world.loop.time() + self.world.our_skew
 
-    def lane(self, name, width):
-        return self._lanes.setdefault(name, Lane(self, width))
+    def executor(self, name, width):
+        return self._executors.setdefault(name, Executor(self, width))
 
     def kill(self):
         """Its coroutines unwind, but nothing that they ask for is done any more."""
@@ -70,7 +70,7 @@ class Machine:
         return self.random.uniform(0.2, 5) if slow else self.random.expovariate(1 / self.world.latency)
 
 
-class Lane:
+class Executor:
     def __init__(self, machine, width):
         self._machine, self._free, self._waiting = machine, width, deque()
         self._later = machine.world.loop.call_later
@@ -110,7 +110,7 @@ class Lane:
     def _finish(self, future, result, error):
         self._free += 1
         if self._machine.dead:
-            error = Problem("killed")
+            error = ConsumerError("killed")
         if not future.cancelled():
             future.set_exception(error) if error else future.set_result(result)
         self._start()

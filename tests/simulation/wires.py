@@ -2,12 +2,12 @@
 
 import math
 
-from consumer.errors import Trouble
-from consumer.network import Response
+from consumer.errors import Retryable
+from consumer.net.network import Response
 from tests.simulation.machine import WouldBlock
 
 
-class Line:
+class Connection:
     def __init__(self, world, endpoint):
         self._world, self._url = world, endpoint.url
         self._connected_to = None  # the server's count of restarts when this connection was made
@@ -53,7 +53,7 @@ class Line:
 
     def _break(self, why):
         self._connected_to = -1
-        raise Trouble(why)
+        raise Retryable(why)
 
     def _response(self, status, headers, body):
         return Response(status, headers, body, self._reopened_at, self._world.loop.time())

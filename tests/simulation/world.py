@@ -7,21 +7,21 @@ import logging
 import os
 from random import Random
 
-from consumer import assembly
+from consumer.app import assembly
+from consumer.app.fleet import Fleet
+from consumer.base.runtime import forever, race
 from consumer.config import Config
-from consumer.engine.reconcile import reconcile
-from consumer.engine.resume import resume
-from consumer.engine.seat import Site
-from consumer.engine.verify import verify
-from consumer.errors import Problem
-from consumer.fleet import Fleet
-from consumer.network import Network
-from consumer.runtime import forever, race
+from consumer.engine.handle import Destination
+from consumer.engine.jobs.reconcile import reconcile
+from consumer.engine.jobs.resume import resume
+from consumer.engine.jobs.verify import verify
+from consumer.errors import ConsumerError
+from consumer.net.network import Network
 from tests.simulation import effects
 from tests.simulation.disk import Database, Disk, blank
 from tests.simulation.machine import START, Loop, Machine
 from tests.simulation.oracle import Oracle
-from tests.simulation.wires import Line
+from tests.simulation.wires import Connection
 
 SETTLE_SECONDS = 150
 
@@ -167,11 +167,11 @@ class World:
         ]
 
     def start_worker(self, once=False):
-        async def work(site, network):
-            fleet = Fleet(site, network, (), once=once)
+        async def work(destination, network):
+            fleet = Fleet(destination, network, (), once=once)
             try:
                 await fleet.configure(self.config)
-                await race(fleet.roster.run(), fleet.failure(), fleet.caught_up() if once else forever())
+                await race(fleet.leases.run(), fleet.failure(), fleet.caught_up() if once else forever())
             finally:
                 await fleet.stop()
 
@@ -250,8 +250,8 @@ class World:
         async def process():
             try:
                 with contextlib.closing(database):
-                    return await job(Site(machine, database), Network(machine, lambda to: Line(self, to)))
-            except Problem as problem:
+                    return await job(Destination(machine, database), Network(machine, lambda to: Connection(self, to)))
+            except ConsumerError as problem:
                 self.note(f"exit: {problem.message}")
                 return problem
             except Exception as error:

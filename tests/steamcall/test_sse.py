@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from consumer.errors import Trouble
+from consumer.errors import Retryable
 from consumer.sandbox import SteamCall
 from consumer.sources.steamcall.frames import meaning
 from consumer.sources.steamcall.sse import CHARACTERS_MAX, COMMENT, Frame, Parser
@@ -23,7 +23,7 @@ def parse(*chunks):
         for chunk in chunks:
             for frame in parser.feed(chunk):
                 frames.append(frame)
-    except Trouble:
+    except Retryable:
         frames.append("refused")
     return frames
 
@@ -100,6 +100,6 @@ def test_an_event_may_have_extra_fields():
     ids=range(18),
 )
 def test_a_frame_that_the_contract_does_not_allow_is_refused(frame):
-    with pytest.raises(Trouble) as refused:
+    with pytest.raises(Retryable) as refused:
         meaning(frame, STEAM.project_id)
     assert refused.value.halt_as == "protocol_violation"

@@ -7,11 +7,11 @@ import httpcore  # noqa: F401
 import psycopg  # noqa: F401
 import pytest  # noqa: F401
 
-import consumer.daemon
+import consumer.app.daemon
 import consumer.ops.service
 import consumer.sources.qilbeedb.source
-import consumer.store.postgres
-import consumer.store.sqlite  # noqa: F401
+import consumer.store.postgres.database
+import consumer.store.sqlite.database  # noqa: F401
 from consumer.config import settings
 
 for command in ("run", "status", "diagnose", "reconcile", "resume", "verify"):

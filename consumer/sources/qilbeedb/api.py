@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import msgspec
 
-from consumer.errors import Blocked, Diverged, Doubt, Problem, TooLarge, Trouble
-from consumer.network import Channel, Endpoint, Network, Request, Response
-from consumer.secrets import Key
+from consumer.base.secrets import Key
+from consumer.errors import Blocked, ConsumerError, Diverged, Refetch, Retryable, TooLarge
+from consumer.net.network import Endpoint, Network, Pool, Request, Response
 from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.checks import violation
@@ -48,11 +48,11 @@ class Api:
         self.key, self.origin, self.now = key, endpoint.origin, network.runtime.now
         self._seconds = seconds
         # Diagnoses keep connections of their own: one that outlives a read shows that no restart followed it.
-        self._others = network.channel(endpoint, "feed", REQUESTS_IN_FLIGHT)
-        self._channels: dict[str, Channel] = {
-            "diagnose": network.channel(endpoint, "diagnose", REQUESTS_IN_FLIGHT),
-            "batch": network.channel(endpoint, "batch", read_concurrency),
-            "query": network.channel(endpoint, "query", 1),
+        self._others = network.pool(endpoint, "feed", REQUESTS_IN_FLIGHT)
+        self._pools: dict[str, Pool] = {
+            "diagnose": network.pool(endpoint, "diagnose", REQUESTS_IN_FLIGHT),
+            "batch": network.pool(endpoint, "batch", read_concurrency),
+            "query": network.pool(endpoint, "query", 1),
         }
 
     async def call(self, route: str, body: object, answer: type[T]) -> tuple[T, Response]:
@@ -60,7 +60,7 @@ class Api:
         headers = {"Authorization": f"Bearer {self.key.value}", "Content-Type": "application/json"}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         request = Request(route, method, ROUTES[route], headers, content, self._seconds)
-        response = await self._channels.get(route, self._others).send(request)
+        response = await self._pools.get(route, self._others).send(request)
         if response.status != 200:
             raise self._failure(route, response)
         with self.decoding(route, response):
@@ -78,9 +78,9 @@ class Api:
                 raise self._unsupported(route, "something else") from None
             if misshapen:
                 raise violation(f"in the answer of {ROUTES[route]}, {str(error)[:200]}") from None
-            raise Trouble(f"{self._where(route)} answered with something that is not whole JSON.") from None
+            raise Retryable(f"{self._where(route)} answered with something that is not whole JSON.") from None
 
-    def _failure(self, route: str, response: Response) -> Problem:
+    def _failure(self, route: str, response: Response) -> ConsumerError:
         status, code = response.status, error_code(response.body)
         said = f"{self._where(route)} answered {status}{f' {code}' if code else ''}"
         if status in (401, 403):
@@ -89,14 +89,14 @@ class Api:
         if status in (404, 405) or status < 400 or (status == 400 and route == "identity"):
             return self._unsupported(route, str(status))
         if code == "storage_inconsistency":
-            return Trouble(f"{said}.", halt_as="storage_inconsistency", patience=1)
+            return Retryable(f"{said}.", halt_as="storage_inconsistency", patience=1)
         if code == "journal_history_conflict":
             return Diverged(f"{said}, for a position that its diagnose accepted.", halt_as="protocol_violation")
         if code in ("revision_conflict", "checkpoint_regression"):
-            return Doubt(f"{said}: the checkpoint was moved by someone else.")
+            return Refetch(f"{said}: the checkpoint was moved by someone else.")
         if status in (400, 409) and is_json(response.body):  # any other body is a proxy's
             return OverBudget(f"{said}.") if status == 400 and route in ("batch", "query") else violation(said)
-        return Trouble(f"{said}.", retry_after=response.retry_after(self.now()))
+        return Retryable(f"{said}.", retry_after=response.retry_after(self.now()))
 
     def _unsupported(self, route: str, got: str) -> Blocked:
         return Blocked(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from consumer.errors import Diverged, Problem, Trouble, Waiting
+from consumer.errors import ConsumerError, Diverged, Retryable, Waiting
 from consumer.sources.qilbeedb.checks import require
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.wire import AuditPage, Cursor
@@ -23,8 +23,8 @@ class Audit:
             while self._tip is None or self._reached != self._tip:
                 self._take(await self._client.audit(self._reached, self._tip))
         except Diverged:
-            raise Problem("The server's history changed during the audit. Run it again.") from None
-        except Trouble as trouble:
+            raise ConsumerError("The server's history changed during the audit. Run it again.") from None
+        except Retryable as trouble:
             if trouble.halt_as != "storage_inconsistency":
                 raise
         ends = {"checked_after": self._baseline, "checked_through": self._reached, "tip": self._tip}

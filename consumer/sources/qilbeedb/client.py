@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from consumer.base.runtime import monotonic
 from consumer.errors import TooLarge
 from consumer.model import Record
-from consumer.network import Response
-from consumer.runtime import monotonic
+from consumer.net.network import Response
 from consumer.sources.qilbeedb import checks, wire
 from consumer.sources.qilbeedb.api import Api, OverBudget
-from consumer.sources.qilbeedb.guest import Portion
+from consumer.sources.qilbeedb.budget import RequestSize
 from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Diagnostics
 
 S = TypeVar("S", bound=wire.Scoped)
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
 class Client:
     def __init__(self, api: Api, scope: wire.Scope, consumer_id: str) -> None:
         self.api, self.scope, self.consumer_id = api, scope, consumer_id
-        self.reads, self._scans = Portion(READ_IDS_MAX), Portion(SCAN_KEYS_MAX)
+        self.reads, self._scans = RequestSize(READ_IDS_MAX), RequestSize(SCAN_KEYS_MAX)
         self.strict = True  # see `Horizon`
 
     async def diagnose(self, witness: Cursor | None) -> tuple[Diagnostics, Response]:
@@ -138,10 +138,10 @@ class Client:
         checks.require(answer.scope == self.scope, f"an answer to {route} is for another scope")
         return answer, response
 
-    def _halve(self, portion: Portion, asked: int, error: TooLarge) -> None:
+    def _halve(self, size: RequestSize, asked: int, error: TooLarge) -> None:
         if asked == 1:
             raise checks.violation(f"even one record is too much to read. {error.message.rstrip('.')}")
-        portion.refused(asked)
+        size.refused(asked)
 
 
 def weight(response: Response) -> int:

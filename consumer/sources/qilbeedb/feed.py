@@ -4,17 +4,18 @@ import asyncio
 from collections import deque
 from functools import partial
 
+from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
 from consumer.config import QilbeeStream
-from consumer.errors import Doubt
+from consumer.errors import Refetch
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower
-from consumer.runtime import Pace, Signal, monotonic, race
 from consumer.sources.qilbeedb import settle
+from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
 from consumer.sources.qilbeedb.client import Client
-from consumer.sources.qilbeedb.guest import Guest
 from consumer.sources.qilbeedb.horizon import Horizon
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
+from consumer.sources.qilbeedb.unsettled import from_notes
 from consumer.sources.qilbeedb.verdict import judge
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
@@ -32,7 +33,7 @@ class Feed:
         self,
         settings: QilbeeStream,
         client: Client,
-        guest: Guest,
+        budget: ServerBudget,
         checkpoint: ServerCheckpoint,
         follower: Follower,
         position: Position,
@@ -40,17 +41,17 @@ class Feed:
         *,
         once: bool,
     ) -> None:
-        self._settings, self._client, self._guest = settings, client, guest
+        self._settings, self._client, self._budget = settings, client, budget
         self._checkpoint, self._follower = checkpoint, follower
-        self._horizon, self._signal = Horizon(client, tip), Signal()
-        self._reads = Reads(client, self._horizon, guest, self._signal, self._urgent)
+        self._horizon, self._signal = Horizon(client, tip), Condition()
+        self._reads = Reads(client, self._horizon, budget, self._signal, self._urgent)
         self._reading: deque[Page] = deque()
         self._confirmed: deque[Page] = deque()
         self._applying: list[Page] = []
         self._fetched = position.applied
         self._taken = self._stored = position
         self._taken_at = 0.0
-        self._window = Pace(2, PAGES_AHEAD_MAX)  # starts small, so a flaky server still lets pages through
+        self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)  # starts small, so a flaky server still lets pages through
         self._goal = tip if once else None
         self._finished = False
 
@@ -59,7 +60,7 @@ class Feed:
         try:
             await race(self._fetch(), self._recheck(), self._confirm(), *readers)
         finally:
-            self._guest.pages_held -= self._held()
+            self._budget.pages_held -= self._held()
             self._reads.close()
 
     async def confirmed(self) -> Confirmed | None:
@@ -87,7 +88,7 @@ class Feed:
             if self._fetched == through and not self._goal:
                 await asyncio.sleep(min(delay, self._settings.poll_seconds))
                 if delay > BUSY_POLL_SECONDS:
-                    await self._guest.idle_turn()
+                    await self._budget.idle_turn()
                 await self._diagnose([])
                 delay = min(delay * 2, 3600)
 
@@ -96,7 +97,7 @@ class Feed:
         latest, events = self._reads.latest, page.events
         shown: set[str] = set()
         if ids := [key for key, (_, change) in events.items() if change.kind in settle.REVISING and key not in latest]:
-            notes = await self._follower.look(lambda mirror: mirror.unsettled(ids))
+            notes = await self._follower.look(lambda mirror: from_notes(mirror.notes(ids)))
             shown = {key for key, note in notes.items() if note.before >= events[key][0]}
         # Two reads of one record are never in flight together, so they are applied in the order made.
         stale = [latest[key] for key in events.keys() & latest.keys() if not latest[key].covers(events[key][0])]
@@ -123,7 +124,7 @@ class Feed:
         receipt, edges = self._checkpoint.current, self._checkpoint.edges
         seen = await self._horizon.advance([call.answer.span for call in calls if call.answer])
         if halt := judge(seen, self._taken, receipt):
-            raise Doubt(halt.message)  # a check with nothing in flight decides
+            raise Refetch(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
         waiting = (page.changes for pages in (self._applying, self._confirmed, self._reading) for page in pages)
         oldest = next((changes[0].at_millis for changes in waiting if changes), None)
@@ -142,7 +143,7 @@ class Feed:
                 -(2**63) if monotonic() < expiry_rests_until else int((started if self._goal else now()) * 1000)
             )
             due = await self._due(stored.applied, expired_by)
-            owed = dict.fromkeys(due.expired) | due.unsettled
+            owed = dict.fromkeys(due.expired) | from_notes(due.notes)
             page = Page(rechecks={key: note for key, note in owed.items() if key not in self._reads.latest})
             if page.rechecks:
                 self._queue(page, list(page.rechecks))
@@ -150,7 +151,7 @@ class Feed:
                 if rest := early_by_seconds(page, due):
                     expiry_rests_until = monotonic() + (CLOCK_SECONDS if self._goal else rest)
             elif drained and stored is self._stored and stored.applied == self._goal:
-                if extended or not due.any_unsettled:
+                if extended or not due.any_notes:
                     self._finished = True
                 else:  # follow on just far enough for every unsettled read to fall due
                     self._goal, extended = stored.horizon, True
@@ -170,7 +171,7 @@ class Feed:
     def _queue(self, page: Page, ids: list[str]) -> None:
         self._reads.want(page, ids)
         self._reading.append(page)
-        self._guest.pages_held += 1
+        self._budget.pages_held += 1
         self._signal.notify()
 
     def _retire(self) -> None:
@@ -178,7 +179,7 @@ class Feed:
             self._window.took(monotonic() - self._taken_at)
             for page in self._applying:
                 self._reads.release(page)
-            self._guest.pages_held -= len(self._applying)
+            self._budget.pages_held -= len(self._applying)
             # In place, since the engine still holds the list; and soon, so that the next write starts first.
             asyncio.get_running_loop().call_soon(self._applying.clear)
             self._applying, self._stored = [], self._taken
@@ -189,7 +190,7 @@ class Feed:
 
     def _has_room(self) -> bool:
         held = self._held()
-        return not held or (held < self._window.size and self._guest.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
+        return not held or (held < self._window.size and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
 
     def _gathered(self) -> bool:
         more_coming = self._reading and not self._reads.stalled()

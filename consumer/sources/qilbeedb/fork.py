@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from consumer.base.text import timestamp
 from consumer.model import Witness
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.wire import Cursor, Position
-from consumer.text import timestamp
 
 
 async def find_fork(

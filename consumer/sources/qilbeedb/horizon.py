@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from consumer.errors import Diverged, Doubt, Waiting
-from consumer.network import Response
-from consumer.runtime import monotonic
+from consumer.base.runtime import monotonic
+from consumer.errors import Diverged, Refetch, Waiting
+from consumer.net.network import Response
 from consumer.sources.qilbeedb.client import Client, Span
 from consumer.sources.qilbeedb.wire import Cursor, Diagnostics
 
@@ -35,7 +35,7 @@ class Horizon:
             if monotonic() >= self._key_due:
                 self._key_due = monotonic() + KEY_SECONDS
                 if self._client.api.key.changed():
-                    raise Doubt("The key has changed, so its identity is checked again.")
+                    raise Refetch("The key has changed, so its identity is checked again.")
             seen, response = await self._client.diagnose(self.tip)
             if seen.witness_status != "compatible":
                 raise Diverged(
@@ -57,4 +57,4 @@ class Horizon:
         late = response.answered_at - min(span.answered_at for span in reads) > LATE_SECONDS
         was_strict, self._client.strict = self._client.strict, not (reopened or late)
         if was_strict and (reopened or late):
-            raise Doubt(f"A diagnose came {'on a new connection' if reopened else 'seconds'} after its reads.")
+            raise Refetch(f"A diagnose came {'on a new connection' if reopened else 'seconds'} after its reads.")

@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from consumer.model import Change, Unsettled
-from consumer.runtime import Signal
+from consumer.base.runtime import Condition
+from consumer.model import Change
+from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.client import Answer, Client
-from consumer.sources.qilbeedb.guest import Guest
 from consumer.sources.qilbeedb.horizon import Horizon
+from consumer.sources.qilbeedb.unsettled import Unsettled
 from consumer.sources.qilbeedb.wire import Cursor
 
 HELD_BYTES_MAX = 5 * 2**20
@@ -48,10 +49,10 @@ class Page:
 
 class Reads:
     def __init__(
-        self, client: Client, horizon: Horizon, guest: Guest, signal: Signal, urgent: Callable[[Call], bool]
+        self, client: Client, horizon: Horizon, budget: ServerBudget, signal: Condition, urgent: Callable[[Call], bool]
     ) -> None:
         """An `urgent` call goes out however much is held, since nothing can be applied without it."""
-        self._client, self._horizon, self._guest = client, horizon, guest
+        self._client, self._horizon, self._budget = client, horizon, budget
         self._signal, self._urgent = signal, urgent
         self.latest: dict[str, Call] = {}  # for each id, its newest read that is not yet applied
         self._unsent: deque[Call] = deque()
@@ -93,7 +94,7 @@ class Reads:
 
     def stalled(self) -> bool:
         """Whether reads wait for memory that only applying can free."""
-        return not self._in_flight and self._guest.bytes_held >= HELD_BYTES_MAX
+        return not self._in_flight and self._budget.bytes_held >= HELD_BYTES_MAX
 
     def close(self) -> None:
         self._hold(-self._bytes_held)
@@ -103,9 +104,9 @@ class Reads:
             return False
         call = self._unsent[0]
         filled = len(self._unsent) > 1 or len(call.ids) >= self._client.ids_per_read()
-        room = self._guest.bytes_held < HELD_BYTES_MAX or self._urgent(call)
+        room = self._budget.bytes_held < HELD_BYTES_MAX or self._urgent(call)
         return room and (filled or not self._in_flight)
 
     def _hold(self, size: int) -> None:
         self._bytes_held += size
-        self._guest.bytes_held += size
+        self._budget.bytes_held += size

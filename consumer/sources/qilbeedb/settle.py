@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from consumer.errors import Doubt, Halt, Problem
-from consumer.model import Change, Record, Removal, RemovalReason, Step, Unsettled, same_content
-from consumer.ports import Lookup
+from consumer.errors import ConsumerError, Halt, Refetch
+from consumer.model import Change, Record, Removal, RemovalReason, Step, same_content
+from consumer.ports import Bookkeeping, Lookup
 from consumer.sources.qilbeedb.reads import Call, Page
+from consumer.sources.qilbeedb.unsettled import Unsettled, from_notes
 from consumer.sources.qilbeedb.wire import Entry, Position
 
 CREATING = frozenset({"created", "derived"})
@@ -31,22 +32,18 @@ def page_of(entries: Sequence[Entry]) -> Page:
     return Page(entries[-1].cursor, changes, events)
 
 
-def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
+def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> Step:
     settling = Settling(mirror, pages)
     for page in pages:
         settling.page(page)
+    notes, stored = settling.notes, settling.stored_notes
+    changed = {key: notes.get(key) for key in stored | notes if notes.get(key) is not stored.get(key)}
+    mirror.set_notes({key: read.note if read else None for key, read in changed.items()})
     return Step(
         witness=position.witness,
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
         changes=[change for page in pages for change in page.changes],
-        unsettled={
-            key: settling.notes.get(key)
-            for key in settling.stored_notes | settling.notes
-            if settling.notes.get(key) is not settling.stored_notes.get(key)
-        },
-        absent=[removal for key, removal in settling.absent.items() if key not in settling.puts],
-        erased=settling.erased,
     )
 
 
@@ -58,13 +55,11 @@ class Settling:
         ids = {key for page in pages for key in (page.events or page.rechecks)}
         created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
         self._stored = mirror.held(ids)
-        self.stored_notes = mirror.unsettled(ids - created.difference(self._stored))  # no read precedes a creation
+        self.stored_notes = from_notes(mirror.notes(ids - created.difference(self._stored)))  # none precedes creation
         self.notes = dict(self.stored_notes)
         self._revisions = {key: held.revision for key, held in self._stored.items()}
         self.puts: dict[str, Record] = {}
         self.removals: dict[str, Removal] = {}
-        self.absent: dict[str, Removal] = {}
-        self.erased: list[str] = []
         self._horizon = 0
 
     def page(self, page: Page) -> None:
@@ -79,7 +74,6 @@ class Settling:
         if kind == "deleted":  # final, so the event alone is enough
             self._remove(key, "deleted")
             self.notes.pop(key, None)
-            self.erased.append(key)
             return
         known = kind in CREATING or kind in REVISING
         held, note = self._revisions.get(key), self.notes.get(key)
@@ -142,13 +136,13 @@ class Settling:
         self.notes[key] = Unsettled(True, record.revision, call.before, self._horizon, evaluated_at)
         return record.revision == last and (note is None or note.alive)
 
-    def _gone_back(self, key: str, record: Record, last: int) -> Problem:
+    def _gone_back(self, key: str, record: Record, last: int) -> ConsumerError:
         seen = (
             f"Record {key} went back: a later read shows revision {record.revision}, which cannot follow "
             f"what an earlier read showed at revision {last}."
         )
         if self.notes.get(key) is not self.stored_notes.get(key) or key in self.puts:
-            return Doubt(seen, halt_as="protocol_violation")  # what was lost is not applied yet
+            return Refetch(seen, halt_as="protocol_violation")  # what was lost is not applied yet
         return Halt("history_incompatible", f"{seen} The server was probably restored.", needs_reconcile=True)
 
     def _expiry(self, key: str) -> int | None:
@@ -168,7 +162,7 @@ class Settling:
     def _remove(self, key: str, reason: RemovalReason) -> None:
         self.puts.pop(key, None)
         self._revisions.pop(key, None)
-        (self.removals if key in self._stored else self.absent)[key] = Removal(key, reason)
+        self.removals[key] = Removal(key, reason)
 
 
 def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
@@ -180,8 +174,8 @@ def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | No
     return record.revision <= last and not (own or inherited)
 
 
-def older_than_event(key: str, at: int) -> Doubt:
-    return Doubt(
+def older_than_event(key: str, at: int) -> Refetch:
+    return Refetch(
         f"A read of record {key} is older than its event at position {at}.",
         halt_as="protocol_violation",
     )

@@ -6,19 +6,19 @@ from typing import Any
 
 import msgspec
 
+from consumer.base.secrets import Key
 from consumer.config import QilbeeStream
-from consumer.errors import Blocked, Diverged, Doubt, Halt, Problem, Trouble
+from consumer.errors import Blocked, ConsumerError, Diverged, Halt, Refetch, Retryable
 from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
-from consumer.network import Endpoint, Network
-from consumer.ports import Follower, Place
-from consumer.secrets import Key
+from consumer.net.network import Endpoint, Network
+from consumer.ports import Follower, ResumePoint
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
+from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint, as_receipt, from_receipt
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
 from consumer.sources.qilbeedb.feed import Feed
 from consumer.sources.qilbeedb.fork import find_fork
-from consumer.sources.qilbeedb.guest import Guest
 from consumer.sources.qilbeedb.horizon import Horizon, tip_of
 from consumer.sources.qilbeedb.verdict import judge
 from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Position
@@ -39,7 +39,7 @@ class Qilbee:
         self.server, self.binding = endpoint.origin, settings.binding
         self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
         self._settings, self._key = settings, key
-        self._guest = network.shared(("qilbeedb", endpoint.origin), Guest)
+        self._budget = network.shared(("qilbeedb", endpoint.origin), ServerBudget)
         self._checkpoint = ServerCheckpoint(self.client, None)
         self._tip: Cursor | None = None
 
@@ -57,28 +57,28 @@ class Qilbee:
             raise Blocked("identity_mismatch", said.format(*theirs, *ours))
         return credential
 
-    async def check(self, place: Place) -> Verdict:
+    async def check(self, point: ResumePoint) -> Verdict:
         await self.identify()
-        position = Position.of(place.witness) if place.witness else None
+        position = Position.of(point.witness) if point.witness else None
         try:
             seen, _ = await self.client.diagnose(position.horizon if position else None)
-        except Trouble as trouble:
+        except Retryable as trouble:
             if trouble.halt_as == "storage_inconsistency":
                 raise Halt(trouble.halt_as, trouble.message) from None
             raise
-        if halt := judge(seen, position, from_receipt(place.receipt)):
+        if halt := judge(seen, position, from_receipt(point.receipt)):
             raise await self._with_receipt(halt, seen.checkpoint)
         self._tip, self._checkpoint = tip_of(seen), ServerCheckpoint(self.client, seen.checkpoint)
         return Verdict(seen.pending_positions)
 
-    def feed(self, place: Place, follower: Follower, *, once: bool) -> Feed:
-        if place.witness is None or self._tip is None:
+    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
+        if point.witness is None or self._tip is None:
             raise RuntimeError("A feed needs a witness that has been checked.")
-        position = Position.of(place.witness)
+        position = Position.of(point.witness)
         return Feed(
             self._settings,
             self.client,
-            self._guest,
+            self._budget,
             self._checkpoint,
             follower,
             position,
@@ -86,14 +86,14 @@ class Qilbee:
             once=once,
         )
 
-    def uncommitted(self, place: Place) -> bool:
-        if place.witness is None:
+    def uncommitted(self, point: ResumePoint) -> bool:
+        if point.witness is None:
             return False
-        behind = self._checkpoint.behind(Position.of(place.witness).applied)
-        return behind or self._checkpoint.current != from_receipt(place.receipt)
+        behind = self._checkpoint.behind(Position.of(point.witness).applied)
+        return behind or self._checkpoint.current != from_receipt(point.receipt)
 
-    async def commit(self, place: Place) -> str | None:
-        if place.witness and self._checkpoint.behind(applied := Position.of(place.witness).applied):
+    async def commit(self, point: ResumePoint) -> str | None:
+        if point.witness and self._checkpoint.behind(applied := Position.of(point.witness).applied):
             await self._checkpoint.commit(applied)
         return as_receipt(self._checkpoint.current) if self._checkpoint.current else None
 
@@ -153,7 +153,7 @@ class Qilbee:
     def comparable(self, record: Record) -> bool:
         return True
 
-    async def recovery(self, lost: Place, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
+    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
         await self._adopt_new_key()
         position = Position.of(witness)
         current = (await Horizon(self.client, position.horizon).advance()).checkpoint
@@ -163,17 +163,17 @@ class Qilbee:
     async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
         try:
             moved, response = await self.client.move_checkpoint(msgspec.json.decode(command))
-        except Doubt as refusal:
+        except Refetch as refusal:
             raise Diverged(refusal.message) from None
         return as_receipt(moved), msgspec.json.decode(response.body)["receipt"]
 
-    async def accept_rewind(self, place: Place) -> Place:
+    async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
         await self.identify()
         checkpoint = (await self.client.diagnose(None))[0].checkpoint
-        return Place(place.witness, as_receipt(checkpoint)) if checkpoint else place
+        return ResumePoint(point.witness, as_receipt(checkpoint)) if checkpoint else point
 
-    async def describe(self, place: Place, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
-        position = Position.of(place.witness) if place.witness else None
+    async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
+        position = Position.of(point.witness) if point.witness else None
         seen, _ = await self.client.diagnose(position.horizon if position else None)
         lost = position and seen.witness_status != "compatible"
         return {
@@ -196,13 +196,13 @@ class Qilbee:
             known = self._key.value
             try:
                 await self.identify()
-            except Trouble:
+            except Retryable:
                 self._key.value = known  # so that the next try asks again
                 raise
 
     async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
         if halt.reason == "checkpoint_rewound" and checkpoint:
-            with contextlib.suppress(Problem):  # a commit may have followed the rewind
+            with contextlib.suppress(ConsumerError):  # a commit may have followed the rewind
                 receipt = await self.client.recovery_receipt(checkpoint.revision)
                 said = f"The recovery receipt for revision {checkpoint.revision} cites {receipt.evidence_ref!r}."
                 return Halt(halt.reason, f"{halt.message} {said}")

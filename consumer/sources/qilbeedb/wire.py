@@ -181,6 +181,7 @@ class Payload(Struct, gc=False):
     event_time_millis: Millis
     valid_until_millis: Millis | None
     tags: list[str]
+    metadata: Raw = Raw(b"{}")
 
 
 class Cited(Struct, gc=False):
@@ -225,4 +226,5 @@ def parse(text: str) -> Record:
         list({cited.record_id: cited.revision for cited in memory.derivation.sources}.items())
         if memory.derivation
         else (),
+        str(payload.metadata, "utf-8"),
     )

@@ -11,15 +11,15 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from consumer.base.secrets import Key
+from consumer.base.text import printable
 from consumer.config import SteamCallStream
-from consumer.errors import Blocked, Halt, Problem, Trouble
+from consumer.errors import Blocked, ConsumerError, Halt, Retryable
 from consumer.model import Gap
-from consumer.network import Endpoint, Network, Request, Response
-from consumer.secrets import Key
+from consumer.net.network import Endpoint, Network, Request, Response
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.wire import violation
-from consumer.text import printable
 
 T = TypeVar("T")
 REQUESTS_IN_FLIGHT = 4
@@ -51,8 +51,8 @@ class Client:
     def __init__(self, settings: SteamCallStream, endpoint: Endpoint, key: Key, network: Network) -> None:
         self._settings, self._key, self._now = settings, key, network.runtime.now
         self._origin, self._project = endpoint.origin, wire.PROJECT.format(project_id=settings.project_id)
-        self._requests = network.channel(endpoint, "steamcall", REQUESTS_IN_FLIGHT)
-        self._streams = network.channel(endpoint, f"stream of {settings.project_id}", 1)  # it holds its thread
+        self._requests = network.pool(endpoint, "steamcall", REQUESTS_IN_FLIGHT)
+        self._streams = network.pool(endpoint, f"stream of {settings.project_id}", 1)  # it holds its thread
 
     async def checkpoint(self) -> wire.Checkpoint:
         return await self._get("checkpoint", {}, wire.Checkpoint)
@@ -107,7 +107,7 @@ class Client:
             if response.status != 200:
                 raise self._failure("stream", response)
             if media_type(response.headers.get("content-type", "")) != EVENT_STREAM:
-                raise Trouble(
+                raise Retryable(
                     f"{self._where('stream')} answered with something other than {EVENT_STREAM}. "
                     'If a proxy does that, set follow = "replay".'
                 )
@@ -130,9 +130,9 @@ class Client:
         except msgspec.ValidationError as error:
             raise violation(f"in the answer of {self._where(route)}, {str(error)[:200]}") from None
         except UNDECODABLE:
-            raise Trouble(f"The answer of {self._where(route)} is not whole JSON. Check the url.") from None
+            raise Retryable(f"The answer of {self._where(route)} is not whole JSON. Check the url.") from None
 
-    def _failure(self, route: str, response: Response) -> Problem:
+    def _failure(self, route: str, response: Response) -> ConsumerError:
         status, words = response.status, error_words(response.body)
         said = f"{self._where(route)} answered {status}" + (f" ({', '.join(words)})" if words else "")
         if status in AUTHORITY:
@@ -144,8 +144,8 @@ class Client:
         if status == 400:
             return violation(said)
         if status < 400:
-            return Trouble(f"{said}. No redirect is followed, so check the url.")
-        return Trouble(f"{said}.", retry_after=response.retry_after(self._now()))
+            return Retryable(f"{said}. No redirect is followed, so check the url.")
+        return Retryable(f"{said}.", retry_after=response.retry_after(self._now()))
 
     def _where(self, route: str) -> str:
         return self._origin + self._project + wire.ROUTES[route]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from consumer.errors import Misconfigured, Problem
-from consumer.secrets import read_secret
+from consumer.base.secrets import read_secret
+from consumer.errors import ConsumerError, Misconfigured
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import media_type
@@ -26,7 +26,7 @@ KEY_LINE = re.compile(KEYED_BYTES % r"[ \t]+")
 SIGNATURE = re.compile("v1:" + KEYED_BYTES % ":")
 
 
-class Invalid(Problem):
+class Invalid(ConsumerError):
     """Its message goes back to the sender, so it quotes nothing."""
 
 

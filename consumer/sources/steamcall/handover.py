@@ -6,15 +6,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from consumer.base.runtime import monotonic
+from consumer.base.text import timestamp
 from consumer.config import SteamCallStream
 from consumer.errors import Halt
 from consumer.model import Gap, Record, ScanPage
-from consumer.runtime import monotonic
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import Client, Refused, gaps_of, noticed
 from consumer.sources.steamcall.position import Position
 from consumer.sources.steamcall.refreshes import as_record
-from consumer.text import timestamp
 
 ATTEMPTS_MAX = 3
 REACH_SLACK_SECONDS = 60

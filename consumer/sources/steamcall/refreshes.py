@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from consumer.model import Change, Record, Step
-from consumer.ports import Lookup
+from consumer.ports import Bookkeeping
 from consumer.sources.steamcall.wire import Event, Refresh, millis
 
 UNFINISHED, TERMINAL = 0, 1
@@ -59,7 +59,7 @@ def after_event(event: Event, ours: Refresh | None) -> Refresh | None:
     )
 
 
-def step_of(events: Sequence[Event], mirror: Lookup) -> Step:
+def step_of(events: Sequence[Event], mirror: Bookkeeping) -> Step:
     """Each event counts once, by its id, however often and by whichever way it comes."""
     seen = mirror.seen([event.id for event in events])
     stored = mirror.texts(mirror.held({event.data.refresh_id for event in events if event.id not in seen}))
@@ -73,4 +73,5 @@ def step_of(events: Sequence[Event], mirror: Lookup) -> Step:
         changes.append(Change(event.id, event.type, key, TERMINAL, millis(event.occurred_at)))
         if refresh := after_event(event, puts.get(key) or (decode(stored[key]) if key in stored else None)):
             puts[key] = refresh
-    return Step(puts=[as_record(put) for put in puts.values()], changes=changes, seen=[it.id for it in changes])
+    mirror.add_seen([change.id for change in changes])
+    return Step(puts=[as_record(put) for put in puts.values()], changes=changes)

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from consumer.base.secrets import Key
 from consumer.config import SteamCallStream
-from consumer.errors import Trouble
+from consumer.errors import Retryable
 from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
-from consumer.network import Endpoint, Network
-from consumer.ports import Follower, Place
-from consumer.secrets import Key
+from consumer.net.network import Endpoint, Network
+from consumer.ports import Follower, ResumePoint
 from consumer.sources.steamcall import refreshes, wire
 from consumer.sources.steamcall.client import Client, Refused
 from consumer.sources.steamcall.feed import Feed
@@ -32,23 +32,23 @@ class SteamCall:
     def key_changed(self) -> bool:
         return self._key.changed()
 
-    async def check(self, place: Place) -> Verdict:
+    async def check(self, point: ResumePoint) -> Verdict:
         self._key.refresh()
-        if place.witness and not (position := Position.of(place.witness)).provisional:
+        if point.witness and not (position := Position.of(point.witness)).provisional:
             await self.client.try_cursor(position.cursor)
         else:
             await self.client.checkpoint()
         return Verdict()
 
-    def feed(self, place: Place, follower: Follower, *, once: bool) -> Feed:
-        if place.witness is None:
+    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
+        if point.witness is None:
             raise RuntimeError("A feed needs the cursor of a handover.")
-        return Feed(self._settings, self.client, follower, Position.of(place.witness), once=once)
+        return Feed(self._settings, self.client, follower, Position.of(point.witness), once=once)
 
-    def uncommitted(self, place: Place) -> bool:
+    def uncommitted(self, point: ResumePoint) -> bool:
         return False
 
-    async def commit(self, place: Place) -> None:
+    async def commit(self, point: ResumePoint) -> None:
         return None
 
     def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
@@ -85,27 +85,27 @@ class SteamCall:
     def comparable(self, record: Record) -> bool:
         return record.revision == refreshes.TERMINAL
 
-    async def recovery(self, lost: Place, witness: Witness, evidence: str) -> tuple[None, list[Gap]]:
+    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[None, list[Gap]]:
         """The listing brings back states, but never the events between the old cursor and the new."""
         return None, [Gap("recovery", Position.of(lost.witness).at, Position.of(witness).at)] if lost.witness else []
 
     async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
         raise RuntimeError("SteamCall takes no recovery command.")
 
-    async def accept_rewind(self, place: Place) -> Place:
-        return place
+    async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
+        return point
 
-    async def describe(self, place: Place, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
-        if place.witness is None:
+    async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
+        if point.witness is None:
             return {"witness": None, "witness_status": "not_provided"}
-        status = "compatible" if await self.holds(place.witness) else "recovery_required"
-        return {"witness": {"applied": Position.of(place.witness).cursor}, "witness_status": status}
+        status = "compatible" if await self.holds(point.witness) else "recovery_required"
+        return {"witness": {"applied": Position.of(point.witness).cursor}, "witness_status": status}
 
     async def _read_one(self, refresh_id: str) -> wire.Refresh | None:
         """Waits once by itself: starting over at each 429 would never get past a rate limit."""
         try:
             return await self.client.refresh(refresh_id)
-        except Trouble as trouble:
+        except Retryable as trouble:
             least, most = READ_PAUSE_SECONDS
             await asyncio.sleep(min(most, max(least, trouble.retry_after)))
         return await self.client.refresh(refresh_id)

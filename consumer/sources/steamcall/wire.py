@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from consumer.errors import Halt, Trouble
+from consumer.errors import Halt, Retryable
 
 PROJECT = "/v2/projects/{project_id}"
 ROUTES = {
@@ -50,9 +50,9 @@ def violation(what: str) -> Halt:
     return Halt("protocol_violation", f"SteamCall broke its contract: {what}.")
 
 
-def bad_frame(what: str) -> Trouble:
+def bad_frame(what: str) -> Retryable:
     """A stream passes through proxies for hours, so it is opened again a few times before that is a halt."""
-    return Trouble(f"SteamCall's stream broke its contract: {what}.", halt_as="protocol_violation")
+    return Retryable(f"SteamCall's stream broke its contract: {what}.", halt_as="protocol_violation")
 
 
 class Result(Struct, gc=False):

@@ -1,0 +1,116 @@
+"""The streams that one process runs, and the helpers that serve them, kept in line with a config."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from consumer.app import assembly
+from consumer.config import Config
+from consumer.delivery.dispatcher import Dispatcher
+from consumer.engine.handle import Destination
+from consumer.engine.leases import Leases
+from consumer.engine.stream import Stream
+from consumer.engine.supervise import show_stored, supervise
+from consumer.errors import Misconfigured
+from consumer.net.network import Network
+
+
+def selected(config: Config, patterns: Sequence[str]) -> list[str]:
+    names = [name for name in config.streams if any(fnmatchcase(name, glob) for glob in patterns or ["*"])]
+    if not config.streams:
+        raise Misconfigured("There is no stream to run. Add one with `consumer init`.")
+    if not names:
+        raise Misconfigured(f"No stream matches --streams {' '.join(patterns)}. `consumer status --all` lists them.")
+    return names
+
+
+class Fleet:
+    def __init__(self, destination: Destination, network: Network, patterns: Sequence[str], *, once: bool) -> None:
+        self.destination, self.leases = destination, Leases(destination)
+        self.streams: dict[str, Stream] = {}  # replaced, never changed, since other threads read it
+        self.dispatcher: Dispatcher | None = None
+        self._network, self._patterns, self._once = network, patterns, once
+        self._settings: dict[str, object] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # with those of removed streams that are still leaving
+        self._helpers: list[asyncio.Task[None]] = []
+        self._helped: object = None
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def configure(self, config: Config) -> None:
+        """Restarts only the streams whose settings differ. If it raises, what was running still is."""
+        names = selected(config, self._patterns)
+        settings = {name: (config.streams[name], config.webhooks_of(name)) for name in names}
+        fresh = {
+            name: assembly.stream_of(config, name, self.destination, self._network)
+            for name in names
+            if settings[name] != self._settings.get(name)
+        }
+        streams = {name: fresh.get(name) or self.streams[name] for name in names}
+        helped = (settings, config.webhooks, config.receiver)
+        if helped == self._helped:
+            return
+        dispatcher = Dispatcher(config, names, self.destination, self._network) if config.webhooks else None
+        helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [dispatcher.run] if dispatcher else []
+        if config.receiver and not self._once:
+            from consumer.app.inbox import Inbox
+
+            helpers.append(Inbox(config, streams, self.destination).run)
+        await self.leases.register(list(fresh.values()))
+        await stop(self._helpers)
+        for name in self.streams:
+            if name in fresh or name not in streams:
+                self._tasks[name].cancel()
+        self._tasks = {name: task for name, task in self._tasks.items() if name in streams or not task.done()}
+        self.streams, self._settings, self._helped, self.dispatcher = streams, dict(settings), helped, dispatcher
+        self.leases.watch(list(streams.values()))
+        for name, stream in fresh.items():
+            self._tasks[name] = self._start(self._supervise(stream, self._tasks.get(name)))
+        self._helpers = [self._start(helper()) for helper in helpers]
+        await asyncio.sleep(0)  # each stream now shows a stored halt
+
+    async def failure(self) -> None:
+        """Raises what no stream could handle, so that the process does not outlive a dead worker."""
+        await asyncio.shield(self._failure)
+
+    async def caught_up(self) -> None:
+        await asyncio.wait(self._tasks.values())
+        if self._failure.done():
+            await self._failure
+        if self.dispatcher:
+            await self.dispatcher.drained()
+
+    def advances(self) -> int:
+        return sum(stream.moves for stream in self.streams.values()) + (
+            self.dispatcher.delivered if self.dispatcher else 0
+        )
+
+    async def stop(self) -> None:
+        await stop([*self._tasks.values(), *self._helpers])
+
+    async def _supervise(self, stream: Stream, predecessor: "asyncio.Task[None] | None") -> None:
+        """Only a changed stream itself waits for its old settings to let go, which a slow handler can delay."""
+        if predecessor:
+            if row := self.leases.rows.get(stream.name):
+                show_stored(stream, row)
+            try:
+                await asyncio.wait([predecessor])
+            finally:  # its own successor must wait for both
+                await asyncio.wait([predecessor])
+            await self.leases.next_tick()
+        await supervise(stream, self.leases, once=self._once)
+
+    def _start(self, job: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        def ended(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        task = asyncio.create_task(job)
+        task.add_done_callback(ended)
+        return task
+
+
+async def stop(tasks: "list[asyncio.Task[None]]") -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

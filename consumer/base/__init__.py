@@ -1,0 +1,1 @@
+"""Utilities that know nothing of streams: threads, retries, logs, text, files and secrets."""

@@ -1,0 +1,44 @@
+"""Logs: readable on a terminal, JSON lines anywhere else."""
+
+import json
+import logging
+import os
+import sys
+import time
+
+from consumer.base.text import printable, timestamp
+
+logger = logging.getLogger("consumer")
+COLOURS = {logging.WARNING: "33", logging.ERROR: "31;1"}
+
+
+def log(level: int, event: str, message: str, *, trace: bool = False, **fields: object) -> None:
+    logger.log(level, "%s", message, exc_info=trace, extra={"fields": {"event": event, **fields}})
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": timestamp(int(record.created * 1000)), "level": record.levelname.lower()}
+        line |= getattr(record, "fields", {"event": record.name}) | {"message": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps({name: value for name, value in line.items() if value is not None})
+
+
+class Readable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        stream = getattr(record, "fields", {}).get("stream")
+        text = printable(f"{f'{stream}: ' if stream else ''}{record.getMessage()}", keep="\n")
+        if record.levelno in COLOURS and not os.environ.get("NO_COLOR"):
+            text = f"\x1b[{COLOURS[record.levelno]}m{text}\x1b[0m"
+        if record.exc_info:
+            text += "\n" + printable(self.formatException(record.exc_info), keep="\n")
+        return f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {text}"
+
+
+def configure(level: int) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
+    # Libraries stay at warnings: below that they log URLs, which can hold secrets.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logger.setLevel(level)

@@ -1,0 +1,37 @@
+"""The rows that reconciling displaced: writing them out as JSON Lines, and deleting them."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import IO
+
+from consumer.base.text import UNPRINTABLE, timestamp
+from consumer.store import history
+from consumer.store.database import Database, Sql
+
+
+def export(sql: Sql, stream: str, stream_id: int, file: IO[str], on_row: Callable[[int], None]) -> int:
+    """Returns the number of lines. Each `record` is the stored text, so its numbers stay exact."""
+    lines = 0
+    for lines, row in enumerate(history.displaced(sql, stream_id), 1):
+        head = {"stream": stream, "record_id": row.record_id, "action": row.action, "epoch": row.epoch}
+        head["displaced_at"] = timestamp(row.at_millis)
+        file.write(f'{json.dumps(head)[:-1]}, "record": {UNPRINTABLE.sub(respelt, row.record or "null")}}}\n')
+        on_row(lines)
+    return lines
+
+
+def respelt(found: re.Match[str]) -> str:
+    """The same JSON on one harmless line. Raw white space is only ever outside a string, and the rest inside."""
+    return " " if found[0] in "\t\r\n" else f"\\u{ord(found[0]):04x}"
+
+
+def prune(database: Database, stream_id: int, mark: history.Mark) -> int:
+    """In small transactions, so that a worker keeps writing."""
+    pruned = 0
+    while True:
+        with database.write() as sql:
+            deleted = history.prune(sql, stream_id, mark)
+        if not deleted:
+            return pruned
+        pruned += deleted

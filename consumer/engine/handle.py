@@ -1,0 +1,134 @@
+"""A stream's place in the destination, as coroutines use it."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from consumer.base.runtime import Condition, Runtime
+from consumer.engine.live import LiveStatus
+from consumer.errors import ConsumerError, Fenced
+from consumer.ports import Lookup
+from consumer.store import streams
+from consumer.store.database import Database, Sql
+from consumer.store.records import Records
+from consumer.store.streams import Progress, StreamRow
+from consumer.store.transaction import Effect, Transaction
+from consumer.store.writer import Writer
+
+T = TypeVar("T")
+READERS = 3
+SCAN_PAGES_HELD_MAX = 8
+
+
+class Destination:
+    """The destination, shared by all the streams of a process."""
+
+    def __init__(self, runtime: Runtime, database: Database) -> None:
+        self.runtime, self.database = runtime, database
+        self.writes = runtime.executor("destination writes", database.writers)
+        # By server, so that one that hangs cannot take the room of the others.
+        self.scan_rooms = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(SCAN_PAGES_HELD_MAX))
+        self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
+        self._reads = runtime.executor("destination reads", READERS)
+
+    def now_millis(self) -> int:
+        return int(self.runtime.now() * 1000)
+
+    async def read(self, work: Callable[[Sql], T]) -> T:
+        def job() -> T:
+            with self.database.read() as sql:
+                return work(sql)
+
+        return await self._reads.submit(job)
+
+    async def write(self, work: Callable[[Sql], T]) -> T:
+        """For what is not a stream's mirror or progress. Those go through its `StreamHandle`."""
+
+        def job() -> T:
+            with self.database.write() as sql:
+                return work(sql)
+
+        return await self.writes.submit(job)
+
+
+class StreamHandle:
+    def __init__(self, destination: Destination, name: str, effects: Sequence[Effect] = ()) -> None:
+        self.destination, self.name, self.effects = destination, name, effects
+        self.live = LiveStatus(name, effects=tuple(effect.name for effect in effects))
+        self.changed = Condition()
+        self.id = 0
+        self.writer: Writer | None = None
+        self._turn = asyncio.Lock()
+
+    @property
+    def progress(self) -> Progress:
+        return self.live.progress
+
+    def adopt(self, row: StreamRow) -> None:
+        self.id, self.live.progress = row.id, row.progress
+        self.live.verified_millis = row.report.verified_millis
+
+    async def stored(self) -> StreamRow:
+        row = await self.destination.read(lambda sql: streams.named(sql, self.name, self.destination.now_millis()))
+        if row is None:
+            raise ConsumerError(f"The destination holds nothing for {self.name} yet. Start it with `consumer run`.")
+        self.adopt(row)
+        return row
+
+    async def look(self, question: Callable[[Lookup], T]) -> T:
+        return await self.records(question)
+
+    async def records(self, question: Callable[[Records], T]) -> T:
+        return await self.destination.read(lambda sql: question(Records(sql, self.id)))
+
+    async def claim(self, row: StreamRow, role: str, *, break_lock: bool = False) -> bool:
+        owner = f"{role}:{self.destination.runtime.random.getrandbits(64):016x}"
+        self.adopt(row)
+
+        def job() -> None:
+            self.writer = Writer.claim(
+                self.destination.database, row, owner, self.destination.now_millis(), break_lock=break_lock
+            )
+
+        await self._in_turn(job)
+        return self.writer is not None
+
+    async def write(self, work: Callable[[Transaction], T]) -> T:
+        writer, report = self._held(), self.live.report()
+        return await self._in_turn(lambda: writer.write(work, self.effects, report, self.destination.now_millis()))
+
+    async def reread(self) -> None:
+        writer = self._held()
+        await self._in_turn(lambda: writer.reread(self.destination.now_millis()))
+
+    async def release(self) -> None:
+        report = self.live.report()
+
+        def job() -> None:
+            writer, self.writer = self.writer, None
+            if writer:
+                writer.release(report, self.destination.now_millis())
+
+        await self._in_turn(job)
+
+    def _held(self) -> Writer:
+        if self.writer is None:
+            raise Fenced(f"This process is not the writer of {self.name}.")
+        return self.writer
+
+    async def _in_turn(self, job: Callable[[], T]) -> T:
+        """A write outlives a cancelled caller, and the next one waits for it, so none is ever made twice."""
+        await self._turn.acquire()
+        future = self.destination.writes.submit(job)
+        future.add_done_callback(self._written)
+        return await asyncio.shield(future)
+
+    def _written(self, future: "asyncio.Future[T]") -> None:
+        future.exception()  # a cancelled caller will not ask for it
+        if self.writer:
+            self.live.changes_applied += self.writer.progress.changes - self.progress.changes
+            self.live.progress = self.writer.progress
+        self._turn.release()
+        self.changed.notify()
+        self.destination.on_written(self.name)

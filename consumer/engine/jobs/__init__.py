@@ -1,0 +1,1 @@
+"""What an operator asks of one stream: diagnose, verify, reconcile, resume and drop."""

@@ -1,0 +1,154 @@
+"""Repairs a mirror, and moves the server's checkpoint to match. Each step is stored, so a kill loses none."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from consumer.base.backoff import Backoff, persist
+from consumer.engine.jobs.diagnose import examine
+from consumer.engine.jobs.findings import Findings
+from consumer.engine.jobs.verify import verify
+from consumer.engine.load import apply_listing, end_scan
+from consumer.engine.scan import Part, scan
+from consumer.engine.stream import Stream
+from consumer.engine.takeover import takeover
+from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt, Misconfigured
+from consumer.model import Gap, Step, Witness
+from consumer.store import history
+from consumer.store.streams import Scanning, StreamRow
+from consumer.store.transaction import Transaction
+
+STARTS_MAX = 3
+
+
+async def plan(stream: Stream) -> Findings:
+    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    findings, pending, resume = Findings(), Findings(), None
+
+    async def count(part: Part) -> None:
+        nonlocal pending, resume
+        found = part.difference
+        theirs = {record.record_id: record for record in found.added + found.changed}
+        ids = {kind: [r.record_id for r in getattr(found, kind)] for kind in ("added", "changed")}
+        for kind, keys in (ids | {"removed": found.removed}).items():
+            pending.counts[kind] += len(keys)
+            if shown := keys[: findings.room(kind)]:
+                ours = await stream.look(lambda mirror: mirror.texts(shown))
+                for key in shown:
+                    pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
+        pending.compared += len(theirs) + len(found.same)
+        pending.gaps.update(dict.fromkeys(part.page.gaps))
+        if part.ends_page:
+            findings.absorb(pending)
+            pending, resume = Findings(), part.page.resume
+
+    async def go_on() -> None:
+        nonlocal pending
+        pending = Findings()
+        await scan(stream, resume, count)
+
+    await persist(partial(cause_of, stream), backoff)
+    await persist(go_on, backoff)
+    return findings
+
+
+async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the history's entry for it. Repeated on a mirror that is right, it changes nothing."""
+    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    require_effects(stream, await stream.stored(), without)
+    drifted = await drifted_since(stream, evidence)
+    async with takeover(stream):
+        found = await persist(partial(cause_of, stream), backoff)
+        last = await last_entry(stream)
+        if not (found or stream.progress.halt or drifted) and last.get("evidence") == evidence:
+            return last | {"already_done": True}
+        if not stream.progress.halt:
+            await stream.halt(found or Halt("reconciling", "An operator has begun a reconcile."))
+        await stream.write(partial(begin, evidence, found))
+        for _ in range(STARTS_MAX):
+            try:
+                await persist(partial(repair, stream), backoff)
+                return await last_entry(stream) | {"already_done": False}
+            except Diverged as refusal:
+                refused = refusal.message
+                await stream.write(partial(Transaction.update_scan, resume=None, listed=False, command=None))
+    raise ConsumerError(f"{refused} That happened {STARTS_MAX} times. Stop any restore or other worker, and try again.")
+
+
+def require_effects(stream: Stream, row: StreamRow, without: Collection[str]) -> None:
+    for name in row.report.effects:
+        if name not in (*stream.live.effects, *without):
+            raise Misconfigured(
+                f"The last worker on {stream.name} fed {name}, which this config lacks, so it would miss the "
+                f"corrections. Use that worker's config. If {name} is gone for good, add --without {name}."
+            )
+
+
+async def drifted_since(stream: Stream, evidence: str) -> bool:
+    """Whether a repair with this evidence has finished, and the mirror differs all the same."""
+    if stream.progress.halt or (await last_entry(stream)).get("evidence") != evidence:
+        return False
+    try:
+        return any((await verify(stream)).counts.values())
+    except Halt:
+        return True
+
+
+async def cause_of(stream: Stream) -> Halt | None:
+    found = await examine(stream)
+    for halt in (found, stream.progress.halt):
+        if halt and halt.reason in ("storage_inconsistency", "dropping"):
+            raise Halt(halt.reason, f"{stream.name} cannot be reconciled while it has this halt.")
+    await anext(stream.source.scan(None))  # refuses an inactive journal
+    return found
+
+
+async def last_entry(stream: Stream) -> dict[str, Any]:
+    entries = await stream.destination.read(partial(history.entries, stream_id=stream.id))
+    return entries[-1].detail if entries else {}
+
+
+def begin(evidence: str, found: Halt | None, transaction: Transaction) -> None:
+    now = transaction.progress
+    if now.halt is None or (now.scan and now.scan.purpose == "reconcile"):
+        return
+    full = now.halt.reason in FORGETFUL_HALTS or bool(found and found.receivers_unknown)
+    # A destination that was lost or restored has forgotten its epochs, but the clock has moved on.
+    epoch = max(now.epoch + 1, transaction.now_millis if full else 0)
+    scanning = Scanning("reconcile", epoch, evidence=evidence, cause=now.halt.reason, full=full, lost=now.point)
+    transaction.update(scan=scanning, halt=replace(now.halt, needs_reconcile=True))
+
+
+async def repair(stream: Stream) -> None:
+    await stream.reread()
+    if stream.progress.scan is None:  # its last commit landed after all
+        return
+    if stream.progress.scan.command is None:
+        await apply_listing(stream)
+    scanning, witness = stream.progress.scan, Witness(stream.progress.witness or "")
+    if not await stream.source.holds(witness):
+        raise Diverged("The server's history changed during the reconcile.")
+    command, gaps = scanning.command, list[Gap]()
+    if command is None:
+        command, gaps = await stream.source.recovery(scanning.lost, witness, scanning.evidence)
+        if command:
+            await stream.write(partial(Transaction.update_scan, command=command))
+    receipt, shown = await stream.source.recover(command) if command else (None, None)
+
+    def finish(transaction: Transaction) -> None:
+        transaction.apply(Step(gaps=gaps))
+        transaction.records.clear("witness_unsettled")
+        transaction.records.clear("witness_trail")
+        transaction.update(receipt=receipt, epoch=scanning.epoch, halt=None)
+        end_scan(stream, transaction)
+        detail = {
+            "evidence": scanning.evidence,
+            "reason": scanning.cause,
+            "full": scanning.full,
+            "receipt": shown,
+        }
+        transaction.announce("reconciled", **detail, **asdict(scanning.counts))
+
+    await stream.write(finish)

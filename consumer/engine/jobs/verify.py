@@ -1,0 +1,207 @@
+"""Compares mirror and source by content, with no false alarm from writes in flight.
+
+A record that differs in the listing is only a suspect. It is read again, and each of the two answers is
+compared with the mirror once the mirror has reached that answer's horizon.
+"""
+
+import asyncio
+import logging
+import math
+from functools import partial
+
+from consumer.base.backoff import Backoff, persist
+from consumer.base.logs import log
+from consumer.base.runtime import monotonic
+from consumer.engine.jobs.diagnose import require_healthy
+from consumer.engine.jobs.findings import Findings
+from consumer.engine.scan import Part, scan
+from consumer.engine.stream import Stream
+from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
+from consumer.model import Reading, StoredRow, Witness, same_content
+from consumer.store import derived, streams
+from consumer.store.records import Records
+from consumer.store.scratch import IdSet
+from consumer.store.transaction import Transaction
+
+SUSPECTS_MAX = 300
+SUSPECT_BYTES_MAX = 2 * 2**20
+WRITER_POLL_SECONDS = 0.05
+WRITER_PATIENCE_SECONDS = 60
+SAVE_SECONDS = 1
+HORIZON_CHECK_SECONDS = 2
+
+
+async def verify(stream: Stream) -> Findings:
+    """For the command, which writes nothing."""
+    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    await persist(partial(require_healthy, stream), backoff)
+    if not stream.progress.loaded:
+        raise ConsumerError(f"{stream.name} has not finished its first load. Verify it once it is following.")
+    verification = Verification(stream, None)
+    try:
+        await persist(verification.run, backoff)
+    except Diverged:
+        await require_healthy(stream)
+        raise ConsumerError("The server's history changed during the verify. Run it again.") from None
+    await persist(partial(require_healthy, stream), backoff)  # or the differences mean something else
+    return verification.findings
+
+
+async def verify_once(stream: Stream) -> None:
+    """The worker's duty after a scan. Its troubles are its own, and do not hold up following."""
+    logged: set[str] = set()
+
+    async def attempt(duty: Verification, backoff: Backoff) -> None:
+        try:
+            await duty.run()
+        except Retryable as trouble:
+            routine = isinstance(trouble, Refetch) and not backoff.failures
+            if not routine and trouble.message not in logged:
+                logged.add(trouble.message)
+                log(logging.WARNING, "verify_retrying", f"The verify must retry. {trouble.message}", stream=stream.name)
+            raise
+
+    while True:
+        duty = Verification(stream, stream.progress.verify_resume)
+        backoff = Backoff(stream.destination.runtime.random, partial(getattr, duty, "resume"))
+        try:
+            await persist(partial(attempt, duty, backoff), backoff, math.inf)
+        except Diverged:
+            await stream.write(partial(Transaction.update, verify_resume=None))
+            continue
+        await stream.write(partial(Transaction.update, verify_due=False, verify_resume=None))
+        log(logging.INFO, "verified", "the mirror's content matches the server's", stream=stream.name)
+        return
+
+
+class Verification:
+    def __init__(self, stream: Stream, resume: str | None) -> None:
+        self._stream, self._source = stream, stream.source
+        self.resume, self.findings = resume, Findings()
+        self._suspects: dict[str, str | None] = {}  # each with the text that the listing showed
+        self._pending = Findings()  # since `resume`
+        self._saved_at = monotonic()
+        self._named: IdSet | None = None
+        self._named_through: Witness | None = None
+
+    async def run(self) -> None:
+        self._suspects, self._pending = {}, Findings()
+        await scan(self._stream, self.resume, self._take)
+
+    async def _take(self, part: Part) -> None:
+        found, page = part.difference, part.page
+        differing = [record for record in found.added + found.changed if self._source.comparable(record)]
+        self._pending.compared += len(differing) + len(found.same)
+        self._pending.unchecked += len(found.added) + len(found.changed) - len(differing)
+        self._suspects.update(dict.fromkeys(found.removed))
+        self._suspects.update((record.record_id, record.json) for record in differing)
+        self._pending.gaps.update(dict.fromkeys(page.gaps))
+        size = sum(len(text) for text in self._suspects.values() if text)
+        full = len(self._suspects) >= SUSPECTS_MAX or size > SUSPECT_BYTES_MAX
+        saving = part.ends_page and (full or not page.resume or monotonic() - self._saved_at > SAVE_SECONDS)
+        while self._suspects and (full or saving):
+            ids = list(self._suspects)[:SUSPECTS_MAX]
+            await self._judge({key: self._suspects.pop(key) for key in ids}, page.witness)
+        if saving:
+            await self._save(page.resume)
+
+    async def _save(self, resume: str | None) -> None:
+        """Findings count from here on: after trouble, the scan is taken up again at `resume`."""
+        self.findings.absorb(self._pending)
+        self.resume, self._saved_at, self._pending = resume, monotonic(), Findings()
+        if self._stream.writer and resume and resume != self._stream.progress.verify_resume:
+            await self._stream.write(partial(Transaction.update, verify_resume=resume))
+            self._stream.moves += 1
+
+    async def _judge(self, suspects: dict[str, str | None], listed_at: Witness) -> None:
+        reached = await self._mirror_reaches(listed_at)
+        first, _, witness = await self._stream.records(partial(self._rows, list(suspects)))
+        ids = [key for key, listed in suspects.items() if not same_content(first.get(key), listed)]
+        if not ids:
+            return
+        reading = await self._source.read(ids)
+        reached &= await self._mirror_reaches(reading.witness)
+        second, held, _ = await self._stream.records(partial(self._rows, ids))
+        differing = [
+            key
+            for key in ids
+            if first.get(key) == second.get(key)
+            and self._differs(second.get(key), held.get(key), suspects[key], reading, key)
+        ]
+        drifted = differing if reached else await self._unexplained(differing, reading, witness)
+        self._pending.left_out += len(differing) - len(drifted)
+        if drifted:
+            await self._require_history(reading.witness)
+        for key in drifted:
+            ours, theirs = self._source.parse(second[key]) if key in second else None, reading.records[key]
+            kind = "added" if ours is None else "removed" if theirs is None else "changed"
+            self._pending.counts[kind] += 1
+            self._pending.sample(kind, key, ours, theirs)
+        if drifted and self._stream.writer:
+            raise Halt(
+                "drift_found",
+                f"The check that follows each scan found that record {drifted[0]} differs from the server's, "
+                "with no event to explain it.",
+                needs_reconcile=True,
+            )
+
+    async def _require_history(self, witness: Witness) -> None:
+        if not await self._source.holds(witness):
+            raise Diverged("The server's history changed during the verify.")
+
+    def _rows(self, ids: list[str], mirror: Records) -> tuple[dict[str, str], dict[str, StoredRow], Witness | None]:
+        row = streams.named(mirror.sql, self._stream.name, 0)
+        return mirror.texts(ids), mirror.held(ids), row.progress.witness if row else None
+
+    def _differs(
+        self, ours: str | None, held: StoredRow | None, listed: str | None, reading: Reading, key: str
+    ) -> bool:
+        """For a row that has not changed since before the read."""
+        if key not in reading.records:
+            return False
+        if (theirs := reading.records[key]) is None:
+            expiry = held and held.expires_at_millis
+            return ours is not None and (expiry is None or expiry > reading.evaluated_at_millis)
+        wanted = self._source.revise(theirs, ours).json
+        # With no row, the record may have come and gone again, unless both answers show the same text.
+        return same_content(listed, wanted) if ours is None else not same_content(ours, wanted)
+
+    async def _mirror_reaches(self, horizon: Witness) -> bool:
+        """Waits for the stream's writer. False if there is none, or positions cannot be compared."""
+        stream = self._stream
+
+        def reached() -> bool | None:
+            return self._source.reached(stream.progress.witness or horizon, horizon)
+
+        while stream.writer:
+            await stream.changed.until(reached, HORIZON_CHECK_SECONDS)
+            if reached():
+                return True
+            await self._require_history(horizon)  # a restore may have put it out of reach
+        witness, deadline = None, math.inf
+        while True:
+            row = await stream.stored()
+            if (there := reached()) is not False or row.state == "stopped":
+                return bool(there)
+            if row.state in ("halted", "blocked"):
+                await require_healthy(stream)
+            if witness != stream.progress.witness:
+                witness, deadline = stream.progress.witness, monotonic() + WRITER_PATIENCE_SECONDS
+            if monotonic() > deadline:
+                raise ConsumerError(f"The worker on {stream.name} has not moved for a minute. See `consumer status`.")
+            await asyncio.sleep(WRITER_POLL_SECONDS)
+
+    async def _unexplained(self, ids: list[str], reading: Reading, applied: Witness | None) -> list[str]:
+        """Those that no event after `applied` names, themselves or through an ancestor."""
+        if not (ids and applied):
+            return ids
+        self._named = named = self._named or IdSet()
+        async for found, through in self._source.named_since(self._named_through or applied):
+            named.add(found)
+            self._named_through = through
+
+        def unexplained(mirror: Records) -> list[str]:
+            cited = {key: [source for source, _ in r.sources] if (r := reading.records[key]) else [] for key in ids}
+            return [key for key in ids if not named.has_any(derived.ancestry(mirror, [key, *cited[key]]))]
+
+        return await self._stream.records(unexplained)

@@ -1,0 +1,147 @@
+"""Shares connections and threads between the streams of one server. The transport is passed in."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import urlsplit
+
+from consumer.base.runtime import Executor, Runtime, monotonic
+from consumer.errors import Retryable
+
+T = TypeVar("T")
+REQUEST_SECONDS = 30.0
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", address.strip(), re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise ValueError('must be a host and a port, such as "127.0.0.1:9464"')
+    return found[1] or found[2], int(found[3])
+
+
+class Endpoint(NamedTuple):
+    url: str
+    ca_file: str | None = None
+    proxy: str | None = None
+
+    @property
+    def origin(self) -> str:
+        """The only part of the URL that may be shown: the rest can hold a secret."""
+        parts = urlsplit(self.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+
+
+class Request(NamedTuple):
+    route: str  # a label for metrics, from a fixed set
+    method: str
+    target: str
+    headers: Mapping[str, str]
+    body: bytes | None = None
+    seconds: float = REQUEST_SECONDS  # the deadline; for a streamed body, the longest silence
+    streamed: bool = False
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]  # with lower-case names
+    body: bytes
+    reopened_at: float  # when its connection last had to be made anew, on the monotonic clock
+    answered_at: float
+
+    def retry_after(self, now: float) -> float:
+        value = self.headers.get("retry-after", "").strip()
+        if value.isascii() and value.isdigit():
+            return float(value)
+        with contextlib.suppress(ValueError, OverflowError):
+            if date := parsedate_tz(value):
+                return max(0, mktime_tz(date) - now)
+        return 0
+
+
+class Connection(Protocol):
+    """One connection, which reopens when it must. Its calls block, and raise only `Retryable`."""
+
+    def send(self, request: Request) -> Response: ...
+
+    def receive(self) -> bytes:
+        """The next bytes of a streamed body, or none at its end."""
+
+    def abort(self) -> None:
+        """Ends a call that another thread is in."""
+
+    def close(self) -> None: ...
+
+
+Observer = Callable[[str, str, float, str | None], None]
+"""Told of each request: server, route, seconds, and the status or "transport" if it failed."""
+
+
+class Network:
+    def __init__(self, runtime: Runtime, connect: Callable[[Endpoint], Connection]) -> None:
+        self.runtime = runtime
+        self.connect = connect
+        self.observe: Observer = lambda server, route, seconds, failure: None
+        self._shared: dict[object, Any] = {}
+
+    def shared(self, key: object, make: Callable[[], T]) -> T:
+        """One object for all the streams that ask with this key."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        made: T = self._shared[key]
+        return made
+
+    def pool(self, endpoint: Endpoint, purpose: str, width: int) -> "Pool":
+        """At most `width` requests for this purpose are in flight to the server, in order of asking."""
+        executor = self.runtime.executor(f"{endpoint.origin} {purpose} {width}", width)
+        return self.shared((endpoint, purpose, width), lambda: Pool(self, endpoint, executor))
+
+
+class Pool:
+    def __init__(self, network: Network, endpoint: Endpoint, executor: Executor) -> None:
+        self._network, self._endpoint, self._executor = network, endpoint, executor
+        self._origin = endpoint.origin
+        self._idle: list[Connection] = []
+
+    async def send(self, request: Request) -> Response:
+        def job() -> Response:
+            connection = self._take_connection()
+            try:
+                return connection.send(request)
+            finally:
+                self._idle.append(connection)
+
+        return await self._observed(request, job)
+
+    @contextlib.asynccontextmanager
+    async def stream(self, request: Request) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
+        """Sends on a connection of its own, which closes on leaving."""
+        connection = self._network.connect(self._endpoint)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := await self._executor.submit(connection.receive):
+                yield chunk
+
+        try:
+            yield await self._observed(request, lambda: connection.send(request)), chunks()
+        finally:
+            connection.abort()
+            self._executor.submit(connection.close)
+
+    def _take_connection(self) -> Connection:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._network.connect(self._endpoint)
+
+    async def _observed(self, request: Request, job: Callable[[], Response]) -> Response:
+        asked = monotonic()
+        try:
+            response = await self._executor.submit(job)
+        except Retryable:
+            self._network.observe(self._origin, request.route, monotonic() - asked, "transport")
+            raise
+        failure = None if response.status < 300 else str(response.status)
+        self._network.observe(self._origin, request.route, response.answered_at - asked, failure)
+        return response

@@ -1,0 +1,82 @@
+"""A stream's status as JSON, alike from the destination and from a running daemon."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from consumer.base.text import listed, timestamp
+from consumer.model import STATES
+from consumer.reasons import LIMITS
+from consumer.store import database_of, streams
+from consumer.store.database import NoMirror, Sql
+from consumer.store.streams import Progress, Report
+
+if TYPE_CHECKING:  # a reader needs no config
+    from consumer.config import Config
+
+
+class Statuses(NamedTuple):
+    configured: list[dict[str, Any]]  # trouble first
+    leftovers: list[str]  # streams that only the destination has
+
+
+def status(name: str, source: str, report: Report, progress: Progress) -> dict[str, Any]:
+    halt = progress.halt if report.state == "halted" else None
+    return {
+        "name": name,
+        "source": source,
+        "state": report.state,
+        "reason": halt.reason if halt else report.reason,
+        "message": halt.message if halt else report.message,
+        "pending_positions": report.pending,
+        "lag_seconds": report.lag_seconds,
+        "verified_at": report.verified_millis and timestamp(report.verified_millis),
+        "halted_at": halt and timestamp(halt.at_millis),
+        "epoch": progress.epoch,
+        "records": progress.records,
+        "load_fraction": report.load_fraction,
+        "verify_due": progress.verify_due,
+        "coverage_gaps": progress.gaps,
+        "limits": LIMITS.get(source, []),
+    }
+
+
+def stored_statuses(sql: Sql, now_millis: int) -> dict[str, dict[str, Any]]:
+    """A report counts only while its writer's heartbeat does."""
+    found = {}
+    for name, row in streams.every(sql, now_millis).items():
+        report = row.report
+        if report.state != row.state:
+            report = Report(row.state, verified_millis=report.verified_millis)
+        found[name] = status(name, row.source, report, row.progress)
+    return found
+
+
+def statuses(config: "Config") -> Statuses:
+    found = {}
+    with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
+        found = stored_statuses(sql, int(time.time() * 1000))
+    unstarted = Report(message="It has never run here. Next: run `consumer run`.")
+    configured = trouble_first(
+        found.get(name) or status(name, settings.source, unstarted, Progress())
+        for name, settings in config.streams.items()
+    )
+    return Statuses(configured, leftovers_among(found, config))
+
+
+def leftovers_among(stored: dict[str, dict[str, Any]], config: "Config") -> list[str]:
+    """One that is running belongs to a worker with another config."""
+    idle = ("stopped", "halted", "blocked", "waiting")
+    return sorted(name for name, it in stored.items() if name not in config.streams and it["state"] in idle)
+
+
+def leftovers_note(names: Sequence[str]) -> str:
+    return (
+        f"The destination holds streams that this config does not have: {listed(names)}. Their rows stay in the views, "
+        f"and go stale. If no other config follows them, drop each: `consumer drop {names[0]}`."
+    )
+
+
+def trouble_first(statuses: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return sorted(statuses, key=lambda it: (STATES.index(it["state"]), -(it["pending_positions"] or 0), it["name"]))

@@ -1,0 +1,193 @@
+"""The Database port on PostgreSQL: connections, transactions and advisory locks."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+from psycopg.sql import Identifier
+
+from consumer.errors import Misconfigured, Retryable
+from consumer.store import Access, schema
+from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.postgres.errors import READ_ONLY, label_of, parsed, problem_of
+from consumer.store.postgres.schema import create_schema
+from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key
+
+CONNECTION_DEFAULTS: dict[str, Any] = {
+    "application_name": "witness-consumer",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": "15000",
+}
+# By default the server keeps a vanished client's locks for two hours. And the session that holds ours is idle.
+SESSION_SETTINGS = """SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
+    ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'),
+    ('idle_session_timeout', '0')) wanted (name, value) USING (name)"""
+SCHEMA_LOCK = Lock(0, 0)
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+
+class Postgres:
+    writers = 8  # with the readers, the roster and the locks: under 20 connections
+
+    def __init__(self, url: str, access: Access, schema_name: str | None) -> None:
+        self._parameters: dict[str, Any] = CONNECTION_DEFAULTS | parsed(url) | {"client_encoding": "utf8"}
+        self.label = label_of(self._parameters)
+        self._opened = False
+        self._idle: list[Connection] = []
+        self._locks: set[Lock] = set()
+        self._lock_connection: Connection | None = None
+        self._lock_turn = threading.Lock()
+        self._locks_in_doubt = False
+        self._sizing = threading.Lock()
+        try:
+            self._open(access, schema_name)
+        except BaseException:
+            self.close()
+            raise
+        self._opened = True
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Sql]:
+        with self._writing() as session:
+            schema.require_current(session)
+            yield session
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[Sql]:
+        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}") as session:
+            yield session
+        if self._locks_in_doubt:
+            with self._lock_turn:
+                self._lock_session()
+
+    def try_lock(self, lock: Lock) -> bool:
+        with self._lock_turn:
+            connection = self._lock_session()
+            if lock not in self._locks and self._call(connection, "pg_try_advisory_lock", lock):
+                self._locks.add(lock)
+            return lock in self._locks
+
+    def unlock(self, lock: Lock) -> None:
+        with self._lock_turn, contextlib.suppress(Retryable):  # a lost connection has unlocked it
+            if lock in self._locks and self._lock_connection:
+                self._locks.remove(lock)
+                self._call(self._lock_connection, "pg_advisory_unlock", lock)
+
+    def sizes(self) -> dict[str, int]:
+        with self._sizing, self.read() as sql:  # however many scrape at once, they share a connection
+            names = [table.name for table in schema.TABLES]
+            query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
+            return {"database": sql.rows(query, [names])[0][0]}
+
+    def close(self) -> None:
+        self._close_idle()
+        with self._lock_turn:
+            if self._lock_connection:
+                self._lock_connection.close()
+            self._locks.clear()
+
+    def _open(self, access: Access, schema_name: str | None) -> None:
+        with self._connection() as connection:
+            [(default, durability, read_only)] = connection.execute(
+                """SELECT current_schema(), current_setting('synchronous_commit'),
+                current_setting('transaction_read_only')::boolean"""
+            ).fetchall()
+        if read_only and access != "read":
+            raise Misconfigured(f"{self.label} takes no writes. {READ_ONLY}")
+        self._schema: str = schema_name or default or "public"
+        # Local settings only, so that they hold behind a pooler too.
+        self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; {OWN_SETTINGS}"
+        self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
+        with self._writing() if access == "create" else self.read() as sql:
+            if access == "create":  # two daemons may start on an empty database at once
+                sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
+            if sql.rows(
+                "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'witness_schema'", [self._schema]
+            ):
+                # Named in full, so that a missing privilege is reported as one.
+                sql.rows(f"SELECT 1 FROM {Identifier(self._schema, 'witness_schema').as_string()}")
+                schema.require_current(sql)
+            elif access == "create":
+                create_schema(sql, self._schema)
+            else:
+                raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
+
+    def _writing(self) -> contextlib.AbstractContextManager[Session]:
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s'; {SILENCE_LIMIT}"
+        return self._transaction(f"{begin}; {self._settings}{self._durable}")
+
+    @contextlib.contextmanager
+    def _transaction(self, begin: str) -> Iterator[Session]:
+        with self._connection() as connection:
+            try:
+                connection.execute(begin)
+                yield Session(connection, self._schema)
+                if connection.execute("COMMIT").statusmessage != "COMMIT":
+                    raise Retryable(f"{self.label} rolled back a transaction that we asked it to commit.")
+            except BaseException:
+                with contextlib.suppress(psycopg.Error):
+                    connection.rollback()
+                raise
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with self._translated():
+            try:
+                connection = self._idle.pop()
+            except IndexError:
+                connection = self._connect()
+            try:
+                yield connection
+            except psycopg.errors.ReadOnlySqlTransaction:
+                connection.close()  # a new one may reach the new primary
+                raise
+            finally:
+                if connection.closed:  # the others have probably gone the same way
+                    self._close_idle()
+                    self._locks_in_doubt = bool(self._locks)
+                else:
+                    self._idle.append(connection)
+
+    def _connect(self) -> Connection:
+        connection: Connection = psycopg.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._parameters
+        )
+        connection.execute(SESSION_SETTINGS)
+        return connection
+
+    def _close_idle(self) -> None:
+        with contextlib.suppress(IndexError):  # one at a time, since other threads take from the list too
+            while True:
+                self._idle.pop().close()
+
+    def _lock_session(self) -> Connection:
+        """After a restart it takes back each of our locks that no one else has taken meanwhile."""
+        with contextlib.suppress(psycopg.Error):
+            if self._lock_connection:
+                self._lock_connection.execute("")
+                self._locks_in_doubt = False
+                return self._lock_connection
+        with self._translated():
+            self._lock_connection = connection = self._connect()
+        self._locks = {lock for lock in self._locks if self._call(connection, "pg_try_advisory_lock", lock)}
+        self._locks_in_doubt = False
+        return connection
+
+    def _call(self, connection: Connection, function: str, lock: Lock) -> bool:
+        with self._translated():
+            [(done,)] = connection.execute(f"SELECT {function}($1::bigint)", [lock_key(self._schema, lock)]).fetchall()
+        return bool(done)
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            if problem := problem_of(error, self._parameters, opened=self._opened):
+                raise problem from None
+            raise

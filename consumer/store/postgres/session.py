@@ -1,0 +1,120 @@
+"""An open PostgreSQL transaction.
+
+Search uses a GIN index over each record's words as we split them, in place of a tsvector. So it needs no
+extension, has no limit on a body's size, and finds what SQLite finds.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import psycopg
+
+from consumer.model import Db
+from consumer.store.database import Dialect, Lock, Match
+from consumer.store.postgres.guard import handler_db, numbered
+from consumer.store.words import words
+
+WORD_CHARACTERS_MAX = 200  # an index entry must fit a third of a page
+WORDS = "string_to_array(btrim(search_text), ' ')"
+# Each of our statements has an index. A plan made for its values would trust the statistics, which know nothing
+# of a young table or a new stream, and would then read the whole stream for each page.
+PLANNING = {"plan_cache_mode": "force_generic_plan"} | dict.fromkeys(
+    ("enable_seqscan", "enable_bitmapscan", "enable_mergejoin", "enable_hashjoin", "jit"), "off"
+)
+OWN_SETTINGS = "; ".join(f"SET LOCAL {name} = {value}" for name, value in PLANNING.items())
+USUAL_SETTINGS = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNING if name != "jit")
+SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '15s'"  # frees a frozen process's row locks
+NO_SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = 0"
+HOLD_LEASE = -1  # no writer's lock has this one
+ADVISORY_LOCKS = """SELECT pid, (classid::bigint << 32) | objid::bigint AS key FROM pg_locks
+    WHERE locktype = 'advisory' AND granted
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+DIALECT = Dialect(
+    now_millis="(extract(epoch FROM statement_timestamp()) * 1000)::bigint",
+    timestamp="to_timestamp({millis} / 1000.0)",
+    json_text="({column}::json ->> '{field}')",
+    json_flag="({column}::json ->> '{field}')::boolean",
+    has_tag="r.tags::jsonb @> to_jsonb(?::text)",
+    contains="strpos({column}, ?) > 0",
+    skip_locked="FOR UPDATE SKIP LOCKED",
+)
+
+
+def lock_key(schema: str, lock: Lock) -> int:
+    """Advisory locks are shared by a whole database, so the key names the schema too."""
+    digest = hashlib.blake2b(f"{schema} {lock.number} {lock.lease}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 1
+
+
+def padded(found: list[str]) -> str:
+    """With a space at each end, so that a phrase is found by a plain search for its text."""
+    if found and len(max(found, key=len)) > WORD_CHARACTERS_MAX:
+        found = [word[:WORD_CHARACTERS_MAX] for word in found]
+    return f" {' '.join(found)} "
+
+
+class Session:
+    dialect = DIALECT
+
+    def __init__(self, connection: psycopg.Connection[tuple[Any, ...]], schema: str) -> None:
+        self._connection, self._schema = connection, schema
+
+    def run(self, statement: str, params: Sequence[Any] = ()) -> int:
+        return self._connection.execute(numbered(statement), params).rowcount
+
+    def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        return self._connection.execute(numbered(statement), params).fetchall()
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        if rows:
+            with self._connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
+        indexed = [(*row, padded(words(f"{row[-2]} {row[-1] or ''}"))) for row in rows]
+        self.insert("witness_records", [*columns, "search_text"], indexed)
+
+    def drop_records(self, keys: list[int]) -> None:
+        self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
+
+    def match(self, phrases: Sequence[str]) -> Match:
+        self._connection.execute(USUAL_SETTINGS)  # a search's best plan does depend on its words
+        wanted = [padded(phrase.split()) for phrase in phrases]
+        count = "(length(r.search_text) - length(replace(r.search_text, p, ' '))) / (length(p) - 1.0)"
+        return Match(
+            tables="(SELECT ?::text[] AS phrases) q CROSS JOIN witness_records r",
+            condition=f"""{WORDS} @> ?::text[]
+                AND (SELECT bool_and(strpos(r.search_text, p) > 0) FROM unnest(q.phrases) p)""",
+            # BM25's saturation and its discount for length, without its weight for rare words.
+            score=f"""(SELECT sum(n / (n + 0.3 + length(r.search_text) / 400.0))
+                FROM (SELECT {count} AS n FROM unnest(q.phrases) p) counted)""",
+            params=[wanted, "".join(wanted).split()],
+        )
+
+    @contextlib.contextmanager
+    def handler_db(self) -> Iterator[Db]:
+        """A handler's statements are planned as usual, and it may pause between them."""
+        self._connection.execute(f"{USUAL_SETTINGS}; {NO_SILENCE_LIMIT}")
+        with handler_db(self._connection) as db:
+            yield db
+        self._connection.execute(f"{OWN_SETTINGS}; {SILENCE_LIMIT}")
+
+    def hold(self, stream_id: int) -> None:
+        self.rows("SELECT pg_advisory_xact_lock(?::bigint)", [self._hold_key(stream_id)])
+
+    def taken(self, locks: Collection[Lock]) -> set[Lock]:
+        keys = {key for _, key in self.rows(ADVISORY_LOCKS)}
+        return {lock for lock in locks if lock_key(self._schema, lock) in keys}
+
+    def evict(self, stream_id: int) -> None:
+        self.rows(
+            f"""SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = current_user
+            AND pid IN (SELECT pid FROM ({ADVISORY_LOCKS}) held WHERE key = ?) AND pid <> pg_backend_pid()""",
+            [self._hold_key(stream_id)],
+        )
+
+    def _hold_key(self, stream_id: int) -> int:
+        return lock_key(self._schema, Lock(stream_id, HOLD_LEASE))

@@ -1,0 +1,208 @@
+"""The Database port on SQLite: its file, connections and locks."""
+
+import contextlib
+import fcntl
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from consumer.errors import ConsumerError, Misconfigured, Retryable
+from consumer.store import Access, schema
+from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.sqlite.session import APPLICATION_ID, Session, migrations
+
+BUSY_SECONDS = 30
+QUIET_SECONDS = 2
+QUIET_WAL_BYTES = 2**20
+WRITER_PRAGMAS = (
+    "page_size = 8192",
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "secure_delete = ON",
+    "cache_size = -8192",
+    "wal_autocheckpoint = 4096",
+    f"journal_size_limit = {64 * 2**20}",
+)
+
+
+class Sqlite:
+    writers = 1
+
+    def __init__(self, path: str, access: Access) -> None:
+        self.label, self._path, self._access = path, Path(path).resolve(), access
+        self._turn = threading.Lock()
+        self._writer: Session | None = None
+        self._readers: list[Session] = []
+        self._lock_file: int | None = None
+        if access != "create" and not os.path.exists(path):
+            raise NoMirror(f"There is no mirror at {path} yet. Start one with `consumer run`.")
+        with self._translated():
+            if access != "read":
+                self._prepare_file()
+            self._file, self._written_at = self._path.stat(), time.monotonic()
+            blank = self._is_blank()
+            if blank and access != "create":
+                raise NoMirror(f"The mirror at {path} is empty. Start it with `consumer run`.")
+        if access == "create":
+            self._migrate()
+
+    @contextlib.contextmanager
+    def write(self) -> Iterator[Sql]:
+        with self._writing() as connection:
+            schema.require_current(connection)
+            yield connection
+
+    @contextlib.contextmanager
+    def read(self) -> Iterator[Sql]:
+        with self._translated():
+            try:
+                connection = self._readers.pop()
+            except IndexError:
+                connection = self._connect(["query_only = ON", "cache_size = -512"])  # each write empties it
+            try:
+                connection.db.begin()
+                yield connection
+            finally:
+                connection.db.rollback()
+                self._readers.append(connection)
+
+    def try_lock(self, lock: Lock) -> bool:
+        try:
+            self._set_lock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def unlock(self, lock: Lock) -> None:
+        self._set_lock(lock, fcntl.LOCK_UN)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for name, suffix in (("database", ""), ("wal", "-wal")):
+            with contextlib.suppress(OSError):
+                sizes[name] = os.path.getsize(f"{self._path}{suffix}")
+        return sizes
+
+    def close(self) -> None:
+        with self._turn, contextlib.ExitStack() as last:
+            # A read-only connection closes last. Any other would delete the -wal and -shm files, and a
+            # reader who may not write the folder cannot make them again.
+            with contextlib.suppress(sqlite3.Error):
+                if self._access != "read":
+                    last.callback(self._connect(["schema_version"], "ro").db.close)
+                if self._writer:
+                    empty_wal(self._writer)
+            while self._readers:
+                self._readers.pop().db.close()
+            if self._writer:
+                self._writer.db.close()
+            if self._lock_file is not None:
+                os.close(self._lock_file)
+            self._writer = self._lock_file = None
+
+    def _connect(self, pragmas: Sequence[str], mode: str = "rw") -> Session:
+        uri = f"{self._path.as_uri()}?mode={'ro' if self._access == 'read' else mode}"
+        raw = sqlite3.connect(uri, timeout=BUSY_SECONDS, uri=True, isolation_level=None, check_same_thread=False)
+        for pragma in pragmas:
+            raw.execute(f"PRAGMA {pragma}")
+        return Session(raw)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Session]:
+        with self._turn, self._translated():
+            self._require_same_file()
+            self._writer = self._writer or self._connect(WRITER_PRAGMAS)
+            quiet = time.monotonic() - self._written_at > QUIET_SECONDS
+            if quiet and (self._writer.dropped_records or self.sizes().get("wal", 0) > QUIET_WAL_BYTES):
+                empty_wal(self._writer)
+            # Our own BEGIN: a deferred one fails at once if it reads and then meets another writer.
+            self._writer.db.execute("BEGIN IMMEDIATE")
+            try:
+                yield self._writer
+                self._writer.db.execute("COMMIT")
+            finally:
+                self._writer.db.rollback()
+                self._written_at = time.monotonic()
+            self._require_same_file()
+
+    def _require_same_file(self) -> None:
+        """SQLite would go on writing to a file that no one can open any more."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(self._file, self._path.stat()):
+                return
+        raise Misconfigured(f"{self.label} was deleted or replaced while in use. Start the worker again.")
+
+    def _prepare_file(self) -> None:
+        try:
+            with contextlib.suppress(FileExistsError):  # SQLite gives its other files this one's mode
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            if not self._path.stat().st_size:  # as any client leaves behind that looked before there was a mirror
+                self._path.chmod(0o600)
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
+        if not (os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)):
+            raise self._unusable("the file or its folder is not writable")
+
+    def _is_blank(self) -> bool:
+        with self.read() as sql:
+            if not sql.rows("SELECT 1 FROM sqlite_master LIMIT 1"):
+                return True
+            if sql.rows("PRAGMA application_id") != [(APPLICATION_ID,)]:
+                raise Misconfigured(f"{self.label} is another program's database. Give the mirror a file of its own.")
+            schema.require_current(sql)
+        return False
+
+    def _migrate(self) -> None:
+        with self._writing() as connection:
+            migrations.apply(connection.db)
+
+    def _set_lock(self, lock: Lock, operation: int) -> None:
+        with self._turn if self._lock_file is None else contextlib.nullcontext():
+            if self._lock_file is None:
+                self._lock_file = self._open_lock_file()
+        fcntl.lockf(self._lock_file, operation, 1, (lock.number % 2**31) << 31 | lock.lease)
+
+    def _open_lock_file(self) -> int:
+        try:
+            owner = self._path.stat()
+            descriptor = os.open(f"{self._path}-lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+            if os.geteuid() == 0:  # or the service could not open it afterwards
+                os.fchown(descriptor, owner.st_uid, owner.st_gid)
+        except OSError as error:
+            raise self._unusable(f"its lock file: {error.strerror}") from None
+        return descriptor
+
+    def _unusable(self, cause: object) -> ConsumerError:
+        return Misconfigured(f"Cannot use {self.label}: {cause}. Check its folder, its owner and its permissions.")
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                raise Misconfigured(
+                    f"{self.label} is damaged, or is not a SQLite database ({error}). "
+                    "Restore it from a backup, or move it aside and reconcile."
+                ) from None
+            if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+                raise self._unusable(error) from None
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+                raise Retryable(f"{self.label} is busy: another program holds its write lock.") from None
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise Retryable(f"{self.label}: {error}. Check the disk and its free space.") from None
+            raise
+
+
+def empty_wal(writer: Session) -> None:
+    """Gives its space back, and with it the text of deleted records, unless a reader still needs it."""
+    writer.rows("PRAGMA busy_timeout = 0")
+    try:
+        [(busy, _, _)] = writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        writer.dropped_records &= bool(busy)
+    finally:
+        writer.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")

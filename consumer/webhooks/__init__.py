@@ -1,1 +1,0 @@
-"""Signs and delivers what the outbox holds."""
