@@ -14,6 +14,7 @@ UNKNOWN_ID = "77777777-7777-4777-8777-777777777777"
 PAYLOAD = {"episode_type": "Observation", "content": {"primary": "tea"}, "event_time_millis": 5}
 V1, V2 = "/api/v1/memory", "/api/v2/memory"
 BATCH = f"{V1}/records/batch"
+WORKSPACES = "/api/v1/company/memory/workspaces"
 SHAPES = {
     "/health": "HealthResponse",
     "/openapi.json": "OpenApiResponse",
@@ -31,12 +32,15 @@ SHAPES = {
     f"{V1}/records/{{id}}": "RecordResponse",
     f"{V1}/commands": "CommandResponse",
     f"{V1}/reviews": "ReviewResponse",
+    f"{V1}/reviews/state": "ReviewStateResponse",
+    WORKSPACES: "WorkspacesResponse",
 }
 
 
 @cache
 def validator(shape):
-    definitions = json.loads((Path(__file__).parents[1] / "qilbeedb.schema.json").read_text())["$defs"]
+    files = (Path(__file__).parents[1] / f"{name}.schema.json" for name in ("qilbeedb", "extra"))
+    definitions = next(found for file in files if shape in (found := json.loads(file.read_text())["$defs"]))
     return Draft202012Validator({"$defs": definitions, "$ref": f"#/$defs/{shape}"})
 
 
@@ -73,7 +77,8 @@ class Caller:
     def send(self, method, target, body=b"", **headers):
         reply = self.server.handle(method, target, headers_for(self.key) | headers, body)
         route = self.server.route_of(target.partition("?")[0])
-        validator(SHAPES[route] if reply.status == 200 else "ErrorResponse").validate(reply.json())
+        refused = "ExtraErrorResponse" if route.endswith("/state") else "ErrorResponse"
+        validator(SHAPES[route] if reply.status == 200 else refused).validate(reply.json())
         return reply
 
     def post(self, path, **members):

@@ -63,6 +63,28 @@ def test_no_capability_implies_another(api):
     assert api.record("not-a-uuid").status == 403
 
 
+def test_a_policy_allows_only_what_it_names(api):
+    api.key = api.server.issue_key(policy={"agents": {"mode": "only", "ids": ["clerk"]}, "visibilities": ["shared"]})
+    assert api.send("GET", "/api/v1/identity").json()["credential"]["spec"]["scope_policy"]["agents"]["ids"]
+    changes = [{}, {"mission_id": "m"}, {"agent_id": "other"}, {"visibility": "private"}]
+    statuses = [api.post(f"{V2}/changes", scope=SCOPE | change, query={"limit": 1}).status for change in changes]
+    assert statuses == [200, 200, 403, 403]
+
+
+def test_review_state_tells_hidden_from_unknown(api):
+    def state(record_id):
+        return api.post(f"{V1}/reviews/state", record_id=record_id)
+
+    record_id = api.partition.create(valid_until_millis=0)
+    api.partition.review(record_id, "rejected")
+    seen = state(record_id).json()["state"]
+    assert (seen["revision"], seen["review"]["disposition"], seen["expired"]) == (2, "rejected", True)
+    api.partition.delete(record_id)
+    seen = state(record_id).json()["state"]
+    assert (seen["revision"], seen["deleted"], seen["expired"]) == (3, True, False)
+    assert error(state(UNKNOWN_ID)) == (404, "review_not_found")
+
+
 def test_revoked_and_expired_keys_stop_at_once(api):
     api.server.revoke_key(api.key)
     assert api.changes().status == 401

@@ -42,6 +42,7 @@ class World:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.qilbee = Qilbee(seed=options.seed)
+        self.admin_key = self.qilbee.issue_admin_key()
         self.steamcall = SteamCall(seed=options.seed)
         self.servers = {
             source: Server(
@@ -79,6 +80,7 @@ class World:
         if server := self.servers.get("qilbeedb"):
             files["api.key"] = self.qilbee.key + "\n"
             files["writer.key"] = self.qilbee.writer_key + "\n"
+            files["admin.key"] = self.admin_key + "\n"
             for name, agent in self.options.agents.items():
                 config += QILBEE_STREAM.format(name=name, url=server.url, tenant=TENANT, subject=SUBJECT, agent=agent)
         if server := self.servers.get("steamcall"):

@@ -10,9 +10,9 @@ import msgspec
 from ..chance import new_secret, new_uuid
 from ..reply import Refusal, Reply, Request
 from ..service import Service
-from . import routes
+from . import routes, workspaces
 from .errors import ERRORS, refusal, require
-from .keys import CHECKPOINT, READ, REVIEW, WRITE, Credential
+from .keys import ADMIN, CHECKPOINT, EVERY_SCOPE, READ, REVIEW, WRITE, Credential
 from .partition import Partition
 from .state import Address, Call, Limits, State
 from .wire import Scope, Visibility
@@ -50,9 +50,10 @@ class Qilbee(Service):
         subject: str = SUBJECT,
         capabilities: Iterable[str] = (READ, CHECKPOINT),
         grants: Iterable[Mapping[str, str | None]] | None = None,
+        policy: Mapping[str, Any] | None = None,
         expires_at_millis: int | None = None,
     ) -> str:
-        """`grants` are scopes as on the wire; with None, a policy allows every scope."""
+        """`grants` are scopes as on the wire. Without them, a policy allows every scope that `policy`'s members do."""
         scopes = None if grants is None else tuple(msgspec.convert(grant, Scope) for grant in grants)
         with self.lock:
             credential_id = new_uuid(self.random)
@@ -63,10 +64,15 @@ class Qilbee(Service):
                 subject,
                 tuple(capabilities),
                 scopes,
+                EVERY_SCOPE | dict(policy or {}),
                 self.now_millis(),
                 expires_at_millis,
             )
         return key
+
+    def issue_admin_key(self, tenant: str = TENANT) -> str:
+        """It lists the tenant's workspaces, and has no scope of its own."""
+        return self.issue_key(tenant=tenant, subject="administrator", capabilities=(ADMIN,), grants=())
 
     def revoke_key(self, key: str) -> None:
         with self.lock:
@@ -123,6 +129,12 @@ class Qilbee(Service):
         credential = self._authenticate(request, self.now_millis())
         if path == routes.IDENTITY:
             return {"contract_version": 1, "credential": credential.describe()}
+        if path == routes.WORKSPACES:
+            require(ADMIN in credential.capabilities, "forbidden")
+            asked = routes.parse_workspaces(request)
+            require(asked.contract_version == 1, "unsupported_contract_version")
+            self._take_slot(request)
+            return workspaces.listing(self.state, credential.tenant, asked)
         require(READ in credential.capabilities, "forbidden")
         return {"execution_limits": {"max_concurrent_retrievals": self.limits.read_slots}}
 

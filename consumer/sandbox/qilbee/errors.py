@@ -9,6 +9,7 @@ ERRORS = {
     "forbidden": (403, "the key does not allow this"),
     "not_found": (404, "there is no such route"),
     "record_not_found": (404, "there is no such record"),
+    "review_not_found": (404, "there is no such record to review"),
     "checkpoint_not_found": (404, "there is no such checkpoint"),
     "recovery_not_found": (404, "there is no such recovery"),
     "method_not_allowed": (405, "the route does not take this method"),

@@ -7,8 +7,9 @@ import msgspec
 from .wire import Scope
 
 READ, WRITE, CHECKPOINT, REVIEW = "memory_read", "memory_write", "memory_checkpoint", "memory_review"
+ADMIN = "credential_admin"
 ADMINISTRATOR_ID = "00000000-0000-4000-8000-000000000001"
-EVERY_SCOPE = {
+EVERY_SCOPE: dict[str, Any] = {
     "version": "company_scopes_v1",
     "projects": {"mode": "all"},
     "agents": {"mode": "all"},
@@ -23,7 +24,8 @@ class Credential(msgspec.Struct, frozen=True):
     tenant: str
     subject: str
     capabilities: tuple[str, ...]
-    grants: tuple[Scope, ...] | None  # None stands for a policy that allows every scope
+    grants: tuple[Scope, ...] | None  # None leaves it to the policy
+    policy: dict[str, Any]
     issued_at_millis: int
     expires_at_millis: int | None
 
@@ -35,8 +37,16 @@ class Credential(msgspec.Struct, frozen=True):
         return self.expires_at_millis is None or now < self.expires_at_millis
 
     def allows(self, capabilities: tuple[str, ...], scope: Scope) -> bool:
-        granted = self.grants is None or scope in self.grants
+        granted = self._policy_allows(scope) if self.grants is None else scope in self.grants
         return granted and all(capability in self.capabilities for capability in capabilities)
+
+    def _policy_allows(self, scope: Scope) -> bool:
+        policy = self.policy
+        names = {"projects": scope.project_id, "agents": scope.agent_id, "missions": scope.mission_id}
+        return scope.visibility in policy["visibilities"] and all(
+            policy["allow_unassigned_mission"] if name is None else name in policy[part].get("ids", [name])
+            for part, name in names.items()
+        )
 
     def describe(self) -> dict[str, Any]:
         spec: dict[str, Any] = {
@@ -46,7 +56,7 @@ class Credential(msgspec.Struct, frozen=True):
             "grants": self.grants or [],
         }
         if self.grants is None:
-            spec["scope_policy"] = EVERY_SCOPE
+            spec["scope_policy"] = self.policy
         issued = {
             "revision": 1,
             "action": "issued",

@@ -16,6 +16,10 @@ class Searched(msgspec.Struct):
     payload: wire.Payload
 
 
+class Reviewed(msgspec.Struct):
+    review: Raw = Raw(b"null")
+
+
 def query(call: Call, request: wire.QueryRequest) -> bytes:
     wanted = request.filter
     require(1 <= wanted.limit <= 1000 and 1 <= wanted.scan_limit <= 10_000)
@@ -71,6 +75,21 @@ def batch(call: Call, request: wire.BatchRequest) -> bytes:
         "entries": Raw(b"[%b]" % b",".join(entries)),
     }
     return call.answer(1, batch=result)
+
+
+def review_state(call: Call, request: wire.ReviewStateRequest) -> bytes:
+    """The one route that also shows a hidden record, though not its content."""
+    record = call.store.records.get(request.record_id)
+    if record is None:
+        raise refusal("review_not_found")
+    state = {
+        "record_id": record.id,
+        "revision": record.revision,
+        "review": msgspec.json.decode(record.json, type=Reviewed).review,
+        "deleted": record.deleted,
+        "expired": record.valid_until is not None and call.now >= record.valid_until,
+    }
+    return call.answer(1, state=state)
 
 
 def one(call: Call, request: wire.RecordRequest) -> bytes:

@@ -16,6 +16,7 @@ MAX_BODY_BYTES = 65_536
 V1, V2 = "/api/v1/memory", "/api/v2/memory"
 HEALTH, OPENAPI, IDENTITY = "/health", "/openapi.json", "/api/v1/identity"
 PROFILES, BATCH, RECORD = f"{V1}/ranking-profiles", f"{V1}/records/batch", f"{V1}/records/{{id}}"
+WORKSPACES = "/api/v1/company/memory/workspaces"
 CONSUME = (READ, CHECKPOINT)
 
 
@@ -39,8 +40,11 @@ SCOPED = {
     RECORD: Route(reads.one, wire.RecordRequest, (READ,)),
     f"{V1}/commands": Route(writes.command, wire.CommandRequest, (WRITE,)),
     f"{V1}/reviews": Route(writes.review, wire.ReviewRequest, (REVIEW,)),
+    f"{V1}/reviews/state": Route(reads.review_state, wire.ReviewStateRequest, (REVIEW,)),
 }
-METHODS = dict.fromkeys(SCOPED, "POST") | dict.fromkeys((HEALTH, OPENAPI, IDENTITY, PROFILES, RECORD), "GET")
+METHODS = dict.fromkeys(SCOPED, "POST") | dict.fromkeys(
+    (HEALTH, OPENAPI, IDENTITY, PROFILES, RECORD, WORKSPACES), "GET"
+)
 
 
 def parse(route: Route, request: Request) -> wire.Scoped | wire.Commanding:
@@ -60,12 +64,23 @@ def parse_body(route: Route, request: Request) -> wire.Scoped | wire.Commanding:
 
 
 def parse_url(request: Request) -> wire.RecordRequest:
-    pairs = parse_qsl(request.query, keep_blank_values=True)
-    scope = dict(pairs)
-    if len(scope) != len(pairs):
-        raise wrong_shape()
+    scope = parameters(request)
     version = msgspec.json.decode(scope.pop("contract_version", ""), type=int)
     return wire.RecordRequest(version, msgspec.convert(scope, wire.Scope), request.path.rpartition("/")[2])
+
+
+def parse_workspaces(request: Request) -> wire.WorkspacesRequest:
+    try:
+        return msgspec.convert(parameters(request), wire.WorkspacesRequest, strict=False)
+    except msgspec.ValidationError:
+        raise wrong_shape() from None
+
+
+def parameters(request: Request) -> dict[str, str]:
+    pairs = parse_qsl(request.query, keep_blank_values=True)
+    if len(dict(pairs)) != len(pairs):
+        raise wrong_shape()
+    return dict(pairs)
 
 
 def capabilities_for(route: Route, parsed: object) -> tuple[str, ...]:

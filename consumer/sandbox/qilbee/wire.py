@@ -153,6 +153,16 @@ class RecordRequest(Scoped, frozen=True):
     record_id: str
 
 
+class ReviewStateRequest(Scoped, frozen=True):
+    record_id: Uuid
+
+
+class WorkspacesRequest(Shape, frozen=True):
+    contract_version: Unsigned
+    limit: Unsigned = 25
+    after_workspace_id: str | None = None
+
+
 class Content(Shape, frozen=True):
     primary: str
     secondary: str | None = None
