@@ -53,7 +53,8 @@ class Feed:
         self._taken_at = 0.0
         self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)  # starts small, so a flaky server still lets pages through
         self._goal = tip if once else None
-        self._finished = False
+        self._extended = self._finished = False
+        self._expiry_paused_until = 0.0
 
     async def run(self) -> None:
         readers = [self._reads.work() for _ in range(self._settings.read_concurrency + 1)]  # one waits its turn
@@ -135,34 +136,45 @@ class Feed:
 
     async def _recheck(self) -> None:
         """Makes the second reads that have fallen due, and the reads of rows that have expired."""
-        now = self._client.api.now
-        started, expiry_rests_until, extended = now(), 0.0, False
+        started = self._client.api.now()
         while True:
             stored, drained = self._stored, not self._held()
-            expired_by = (
-                -(2**63) if monotonic() < expiry_rests_until else int((started if self._goal else now()) * 1000)
-            )
-            due = await self._due(stored.applied, expired_by)
-            owed = dict.fromkeys(due.expired) | from_notes(due.notes)
-            page = Page(rechecks={key: note for key, note in owed.items() if key not in self._reads.latest})
+            due = await self._due(stored.applied, self._expired_by(started))
+            wanted = dict.fromkeys(due.expired) | from_notes(due.notes)
+            page = Page(rechecks={key: note for key, note in wanted.items() if key not in self._reads.latest})
             if page.rechecks:
-                self._queue(page, list(page.rechecks))
-                await self._signal.until(partial(self._is_applied, page))
-                if rest := early_by_seconds(page, due):
-                    expiry_rests_until = monotonic() + (CLOCK_SECONDS if self._goal else rest)
+                await self._read_again(page, due)
             elif drained and stored is self._stored and stored.applied == self._goal:
-                if extended or not due.any_notes:
-                    self._finished = True
-                else:  # follow on just far enough for every unsettled read to fall due
-                    self._goal, extended = stored.horizon, True
-                self._signal.notify()
-                await self._signal.until(lambda: not self._finished)
+                await self._finish_or_extend(due)
             else:
-                seconds = None
-                if due.next_expiry_millis is not None and not self._goal:
-                    seconds = max(due.next_expiry_millis / 1000 - now(), expiry_rests_until - monotonic())
-                    seconds = min(max(seconds, BUSY_POLL_SECONDS), CLOCK_SECONDS)
-                await self._signal.until(partial(self._has_moved, stored), seconds)
+                await self._signal.until(partial(self._has_moved, stored), self._seconds_to_next_expiry(due))
+
+    def _expired_by(self, started: float) -> int:
+        """`run --once` leaves out what expires while it runs, so that it ends."""
+        if monotonic() < self._expiry_paused_until:
+            return -(2**63)
+        return int((started if self._goal else self._client.api.now()) * 1000)
+
+    async def _read_again(self, page: Page, due: Due) -> None:
+        self._queue(page, list(page.rechecks))
+        await self._signal.until(partial(self._is_applied, page))
+        if pause := early_by_seconds(page, due):
+            self._expiry_paused_until = monotonic() + (CLOCK_SECONDS if self._goal else pause)
+
+    async def _finish_or_extend(self, due: Due) -> None:
+        """At the goal of `run --once`. It moves once, just far enough for every unsettled read to fall due."""
+        if self._extended or not due.any_notes:
+            self._finished = True
+        else:
+            self._goal, self._extended = self._stored.horizon, True
+        self._signal.notify()
+        await self._signal.until(lambda: not self._finished)
+
+    def _seconds_to_next_expiry(self, due: Due) -> float | None:
+        if due.next_expiry_millis is None or self._goal:
+            return None
+        seconds = max(due.next_expiry_millis / 1000 - self._client.api.now(), self._expiry_paused_until - monotonic())
+        return min(max(seconds, BUSY_POLL_SECONDS), CLOCK_SECONDS)
 
     async def _due(self, applied: Cursor, expired_by: int) -> Due:
         limit = min(RECHECK_IDS_MAX, self._client.reads.records(PAGE_BYTES))
@@ -207,7 +219,7 @@ class Feed:
 
 
 def early_by_seconds(page: Page, due: Due) -> float:
-    """If our clock runs ahead of the server's, how long to rest before asking about expiry again."""
+    """If our clock runs ahead of the server's, how long to wait before asking about expiry again."""
     for key, expiry in due.expired.items():
         answer = page.reads[key].answer if key in page.reads else None
         record = answer.records[key] if answer else None

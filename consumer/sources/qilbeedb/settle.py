@@ -17,11 +17,12 @@ from consumer.sources.qilbeedb.wire import Entry, Position
 
 CREATING = frozenset({"created", "derived"})
 REVISING = frozenset({"updated", "reviewed"})
+KNOWN = CREATING | REVISING
 LEAVES_RECORD_ALONE = "embedding_attached"
 
 
 def page_of(entries: Sequence[Entry]) -> Page:
-    """It keeps only what is needed later, since many pages are held at once."""
+    """Keeps only what is needed later, since many pages are held at once."""
     changes = [
         Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
         for e in entries
@@ -33,6 +34,7 @@ def page_of(entries: Sequence[Entry]) -> Page:
 
 
 def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> Step:
+    """Stores the notes that changed, and returns the rest of what the transaction must write."""
     settling = Settling(mirror, pages)
     for page in pages:
         settling.page(page)
@@ -48,7 +50,7 @@ def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> St
 
 
 class Settling:
-    """The rows that some pages name, as those pages change them. Reads of one id come in time order."""
+    """Works out the puts, removals and notes of some pages, in order. Reads of one id come in time order."""
 
     def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
         self._mirror = mirror
@@ -70,70 +72,90 @@ class Settling:
             self._recheck(key, note, page.reads[key])
 
     def _event(self, at: int, change: Change, call: Call | None) -> None:
-        key, kind, revision = change.record_id, change.kind, change.revision
-        if kind == "deleted":  # final, so the event alone is enough
-            self._remove(key, "deleted")
-            self.notes.pop(key, None)
-            return
-        known = kind in CREATING or kind in REVISING
-        held, note = self._revisions.get(key), self.notes.get(key)
-        if known and not note and held is not None and held >= revision:
-            return
-        if call is None or call.answer is None or (known and note and note.before >= at):
-            self._covered_event(key, at, revision, note)
-            return
-        record = call.answer.records[key]
-        if record and record.revision < revision:
-            raise older_than_event(key, at)
-        explained = record is not None and record.revision == revision
-        if record and explained and held is None and not note:  # the common case
-            self._put(record)
-            return
-        self._take(key, call, revision, forced=not known)
-        if explained:
-            self.notes.pop(key, None)
+        key, known = change.record_id, change.kind in KNOWN
+        note = self.notes.get(key)
+        if change.kind == "deleted":
+            self._deleted(key)
+        elif known and not note and self._revisions.get(key, -1) >= change.revision:
+            pass  # a settled row already has this revision or a later one
+        elif call is None or call.answer is None or (known and note and note.before >= at):
+            self._event_after_read(at, change)
+        else:
+            self._event_with_read(at, change, call, call.answer.records[key])
 
-    def _covered_event(self, key: str, at: int, revision: int, note: Unsettled | None) -> None:
-        """An earlier read already shows the state at or after this event."""
+    def _deleted(self, key: str) -> None:
+        """Deletion is final, so the event alone is enough."""
+        self._remove(key, "deleted")
+        self.notes.pop(key, None)
+
+    def _event_after_read(self, at: int, change: Change) -> None:
+        """A read that is already applied shows the state at or after this event, which may now settle it."""
+        key, note = change.record_id, self.notes.get(change.record_id)
         if note is None:
             if key in self._revisions:
                 raise older_than_event(key, at)
         elif not note.alive:
             # A review's event does not say whether it rejects, so it cannot explain a null.
-            self.notes[key] = replace(note, revision=max(note.revision, revision))
-        elif note.revision == revision and note.before >= at:
+            self.notes[key] = replace(note, revision=max(note.revision, change.revision))
+        elif note.revision == change.revision and note.before >= at:
             del self.notes[key]
 
+    def _event_with_read(self, at: int, change: Change, call: Call, record: Record | None) -> None:
+        """The read is settled only if it shows the event's own revision."""
+        key = change.record_id
+        if record and record.revision < change.revision:
+            raise older_than_event(key, at)
+        explained = record is not None and record.revision == change.revision
+        if record and explained and key not in self._revisions and key not in self.notes:  # the common case
+            self._put(record)
+            return
+        self._take(key, call, change.revision, unknown_kind=change.kind not in KNOWN)
+        if explained:
+            self.notes.pop(key, None)
+
     def _recheck(self, key: str, asked_for: Unsettled | None, call: Call) -> None:
+        """A second read settles the note that it was made for, if the two agree."""
         note = self.notes.get(key)
         if note or key in self._revisions:
             agrees = self._take(key, call, 0)
             if agrees and note == asked_for:
                 self.notes.pop(key, None)
 
-    def _take(self, key: str, call: Call, prompt: int, *, forced: bool = False) -> bool:
-        """Applies a read as unsettled, and says whether it agrees with the one before it."""
+    def _take(self, key: str, call: Call, event_revision: int, *, unknown_kind: bool = False) -> bool:
+        """Applies a read as unsettled, and says whether it agrees with the read before it."""
         if call.answer is None or call.before is None:
             raise RuntimeError("A page was confirmed before its reads were answered.")
-        record, evaluated_at = call.answer.records[key], call.answer.evaluated_at_millis
-        held, note = self._revisions.get(key), self.notes.get(key)
-        last = note.revision if note else held or 0
+        record, note = call.answer.records[key], self.notes.get(key)
+        last = note.revision if note else self._revisions.get(key, 0)
+        revision = record.revision if record else max(event_revision, last)
+        read = Unsettled(record is not None, revision, call.before, self._horizon, call.answer.evaluated_at_millis)
         if record is None:
-            expiry = self._expiry(key)
-            expired = expiry is not None and expiry <= evaluated_at
-            if held is not None or not note or note.alive:
-                self._remove(key, "expired" if expired else "hidden")
-            if note or not expired or prompt > last:
-                self.notes[key] = Unsettled(False, max(prompt, last), call.before, self._horizon, evaluated_at)
-            return note is not None and not note.alive
-        same = held == record.revision and same_content(self._text(key), record.json)
-        rewritten = held == record.revision and not same and not forced
+            return self._take_null(key, read, last)
+        return self._take_record(record, read, last, unknown_kind=unknown_kind)
+
+    def _take_null(self, key: str, read: Unsettled, last: int) -> bool:
+        """Removes the row. Only the expiry of a settled row, with no newer event, needs no second read."""
+        note, expiry = self.notes.get(key), self._expiry(key)
+        expired = expiry is not None and expiry <= read.evaluated_at_millis
+        was_null = note is not None and not note.alive
+        if key in self._revisions or not was_null:
+            self._remove(key, "expired" if expired else "hidden")
+        if note or not expired or read.revision > last:
+            self.notes[key] = read
+        return was_null
+
+    def _take_record(self, record: Record, read: Unsettled, last: int, *, unknown_kind: bool) -> bool:
+        """Stores the record, unless it cannot follow what the last read showed."""
+        key, note = record.record_id, self.notes.get(record.record_id)
+        same_revision = self._revisions.get(key) == record.revision
+        unchanged = same_revision and same_content(self._text(key), record.json)
+        rewritten = same_revision and not unchanged and not unknown_kind
         # An unknown kind of change is taken as it is read, but it does not excuse an unsettled read that was lost.
-        if (note or not forced) and went_back(record, evaluated_at, last, note, rewritten=rewritten):
+        if (note or not unknown_kind) and went_back(record, read.evaluated_at_millis, last, note, rewritten=rewritten):
             raise self._gone_back(key, record, last)
-        if not same:
+        if not unchanged:
             self._put(record)
-        self.notes[key] = Unsettled(True, record.revision, call.before, self._horizon, evaluated_at)
+        self.notes[key] = read
         return record.revision == last and (note is None or note.alive)
 
     def _gone_back(self, key: str, record: Record, last: int) -> ConsumerError:
@@ -166,6 +188,7 @@ class Settling:
 
 
 def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
+    """Whether no single history can hold both the last read and this record."""
     if note is None or note.alive:
         return record.revision < last or rewritten
     # Expiry explains a null that the server's clock has since stepped back over.
