@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint simulate mutate soak bench
+.PHONY: demo test test-slow test-systemd lint simulate mutate soak bench
 
 demo: .venv/installed
 	@$(BIN)/consumer demo
@@ -11,6 +11,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -n 6 --dist worksteal -m slow
+
+test-systemd: .venv/installed-dev
+	$(BIN)/python -m tests.systemd
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 FROM python:3.11-slim AS build
 COPY pyproject.toml README.md /src/
 COPY consumer /src/consumer
+COPY docs/runbook.md /src/docs/
 RUN python -m venv /opt/witness-consumer && /opt/witness-consumer/bin/pip install --no-cache-dir '/src[postgres]'
 
 FROM python:3.11-slim

@@ -6,6 +6,7 @@ import os
 import sys
 import time
 
+from consumer.base.hints import completed
 from consumer.base.text import printable, timestamp
 
 logger = logging.getLogger("consumer")
@@ -13,7 +14,7 @@ COLOURS = {logging.WARNING: "33", logging.ERROR: "31;1"}
 
 
 def log(level: int, event: str, message: str, *, trace: bool = False, **fields: object) -> None:
-    logger.log(level, "%s", message, exc_info=trace, extra={"fields": {"event": event, **fields}})
+    logger.log(level, "%s", completed(message), exc_info=trace, extra={"fields": {"event": event, **fields}})
 
 
 class JsonLines(logging.Formatter):

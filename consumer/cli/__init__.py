@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from consumer.cli.output import print_error
 from consumer.errors import ConsumerError
 
 COMMANDS = {
@@ -21,6 +22,7 @@ COMMANDS = {
     "search": "Search a mirror's records.",
     "init": "Write a config from a URL and a key.",
     "doctor": "Check a set-up, and say how to fix it.",
+    "runbook": "Print what to do for a halt, a block or an alert.",
     "activate": "Start a stream's journal, with a writer's key.",
     "drop": "Retire a stream, and delete its rows.",
     "outbox": "Inspect and retry webhook deliveries.",
@@ -53,7 +55,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except ConsumerError as problem:
-            click.echo(f"Error: {problem.message}", err=True)
+            print_error(problem.message)
             ctx.exit(problem.exit_code)
 
 

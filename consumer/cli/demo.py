@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import sys
@@ -35,7 +36,7 @@ class Terminal:
 
     def show(self, command: str, output: str) -> None:
         click.secho(f"   $ {command}", bold=True)
-        for line in output.splitlines():
+        for line in re.sub(r" --config [^`]+`", "`", output).splitlines():  # that config will be gone
             if "  " in line:  # a table's row
                 say(f"     {line}"[: self._width])
             else:
@@ -62,4 +63,4 @@ def demo() -> None:
         raise ConsumerError("Interrupted. The worker is stopped, and its files are deleted.") from None
     say()
     say(f"That took {time.monotonic() - started:.0f} s, and left nothing behind.")
-    say("To rehearse it by hand: consumer sandbox. To follow a real server: consumer init --help.")
+    say("To rehearse it by hand: `consumer sandbox`. To follow a real server: `consumer init --help`.")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from consumer.base.hints import completed
 from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
@@ -38,7 +39,8 @@ def doctor(path: Path, offline: bool, as_json: bool) -> None:
 
 def show(checks: list[Check]) -> None:
     shown = [check for check in checks if len(checks) <= ROWS_MAX or check.result != "ok" or not check.stream]
-    print_table(Check._fields, shown, [COLOURS.get(check.result) for check in shown])
+    rows = [check._replace(message=completed(check.message)) for check in shown]
+    print_table(Check._fields, rows, [COLOURS.get(check.result) for check in shown])
     results = Counter(check.result for check in checks)
     say()
     say(f"Passed: {results['ok']}. Warnings: {results['warning']}. Failed: {results['failed']}.")

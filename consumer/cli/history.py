@@ -69,7 +69,7 @@ def show(name: str, events: list[dict[str, Any]], displaced: dict[str, int]) -> 
     if any(displaced.values()):
         say()
         say(f"Displaced rows kept: {counts(displaced)}.")
-        say(f"To read them: consumer history {name} --export lost.jsonl")
+        say(f"To read them: `consumer history {name} --export lost.jsonl`")
 
 
 def detail(event: dict[str, Any]) -> str | None:

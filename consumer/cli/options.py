@@ -7,9 +7,13 @@ from pathlib import Path
 
 import click
 
+from consumer.base import hints
+
 
 def config_path(ctx: click.Context, _: click.Parameter, value: str | None) -> Path:
-    return Path(value or ctx.find_root().obj or os.environ.get("CONSUMER_CONFIG") or "config.toml")
+    path = Path(value or ctx.find_root().obj or os.environ.get("CONSUMER_CONFIG") or "config.toml")
+    hints.use_config(path)
+    return path
 
 
 def variable_name(ctx: click.Context, _: click.Parameter, value: str | None) -> str | None:

@@ -7,16 +7,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import click
 
+from consumer.base.hints import completed, completed_json
 from consumer.base.text import printable
 from consumer.errors import ConsumerError
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(completed_json(value), indent=2))
 
 
 def say(text: str = "", *, colour: str | None = None) -> None:
-    click.secho(printable(text), fg=colour)
+    """For our own messages, whose hints it completes. A record's text goes in a table."""
+    click.secho(printable(completed(text)), fg=colour)
+
+
+def print_error(message: str) -> None:
+    click.echo(f"Error: {completed(message)}", err=True)
 
 
 def confirm(question: str) -> None:

@@ -8,7 +8,7 @@ import click
 from consumer.cli.findings import counts, differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
-from consumer.cli.output import print_json, say
+from consumer.cli.output import print_error, print_json, say
 from consumer.config import Config, load
 from consumer.config.values import identifier
 from consumer.engine.jobs import reconcile as engine
@@ -16,6 +16,7 @@ from consumer.errors import ConsumerError, Misconfigured
 from consumer.ops.status import statuses
 
 EVIDENCE_BYTES_MAX = 2048
+OWN_EVIDENCE = "with your ticket or a note in place of REF"
 
 
 @click.command()
@@ -56,19 +57,23 @@ def reconcile(
         except ConsumerError as problem:  # one stream's trouble does not stop the others
             if isinstance(problem.__context__, KeyboardInterrupt):
                 raise
-            click.echo(f"Error: {halted}: {problem.message.removeprefix(f'{halted}: ')}", err=True)
+            print_error(f"{halted}: {problem.message.removeprefix(f'{halted}: ')}")
             results.append({"stream": halted, "error": problem.message})
             code = code or problem.exit_code
     if as_json:
         print_json({"streams": results})
     elif not results:
         say("No stream is halted.")
+    elif len(results) > 1 and not applying:
+        say(f"To apply every plan, {OWN_EVIDENCE}: `consumer reconcile --all-halted --apply --evidence REF`")
     sys.exit(code)
 
 
 def checked(evidence: str | None) -> str:
     if evidence is None:
         raise Misconfigured("--apply needs --evidence REF: a ticket or a note that says why.")
+    if evidence.strip() == "REF":
+        raise Misconfigured("REF is a placeholder. Give --evidence your ticket or a note that says why.")
     try:
         return identifier(EVIDENCE_BYTES_MAX)(evidence)
     except ValueError as error:
@@ -89,12 +94,12 @@ def one(config: Config, name: str, evidence: str | None, without: tuple[str, ...
 def print_plan(name: str, plan: dict[str, Any]) -> None:
     say(f"Plan for {name}: {differences(plan)}.")
     print_samples(plan)
-    say(f"Nothing has changed. To apply it: consumer reconcile {name} --apply --evidence REF")
+    say(f"Nothing has changed. To apply it, {OWN_EVIDENCE}: `consumer reconcile {name} --apply --evidence REF`")
 
 
 def print_outcome(name: str, done: dict[str, Any]) -> None:
     if done["already_done"]:
         say(f"{name} was already reconciled with this evidence and still matches the server, so nothing changed.")
     say(f"Reconciled {name} into epoch {done['epoch']}: {counts(done)}.", colour="green")
-    say(f"A running worker carries on by itself. To prove the result: consumer verify {name}")
-    say(f"Every displaced row is kept: consumer history {name} --export lost.jsonl")
+    say(f"A running worker carries on by itself. To prove the result: `consumer verify {name}`")
+    say(f"Every displaced row is kept: `consumer history {name} --export lost.jsonl`")

@@ -1,4 +1,5 @@
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
 from consumer.errors import exit_code_of
+from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, problems_of
 from consumer.ops.status import leftovers_note, statuses
 
 COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
@@ -48,6 +50,8 @@ def show(streams: list[dict[str, Any]], rows_max: int) -> None:
         counts = ", ".join(f"{count} {state}" for state, count in Counter(s["state"] for s in streams).items())
         say(f"... and {len(streams) - len(shown)} more (--all lists them). In all: {counts}.")
     notes = [f"{s['name']}: {s['message']}" for s in shown if s["message"]]
+    problems = problems_of(streams, (), {}, now := time.time(), now)
+    notes += [f"{it.stream}: {it.cause} Next: {it.step}." for it in problems if it.condition not in TROUBLED_STATES]
     notes += [
         "{name}: coverage gaps: {coverage_gaps} (see `consumer diagnose {name}`). ".format(**s) + " ".join(s["limits"])
         for s in shown
@@ -56,6 +60,11 @@ def show(streams: list[dict[str, Any]], rows_max: int) -> None:
     for note in notes[: MESSAGES_MAX if len(streams) > rows_max else None]:
         say()
         say(note)
+    if problems and problems[0].condition != "stopped":
+        say()
+        if sum(problem.condition == "halted" for problem in problems) > 1:
+            say(BULK_REPAIR)
+        say(f"For the full procedure, run `consumer runbook {problems[0].section}`.")
 
 
 def state_of(stream: dict[str, Any]) -> str:

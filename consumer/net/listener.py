@@ -1,8 +1,10 @@
 """A small HTTP server for our own ports: a thread and one request for each connection, and a bound on everything."""
 
 import contextlib
+import ipaddress
 import logging
 import os
+import re
 import selectors
 import socket
 import threading
@@ -54,9 +56,11 @@ class Listener:
     ) -> None:
         self._answer, self._what, self._body_bytes_max = answer, what, body_bytes_max
         self._socket = listening(address, what)
-        self._alarm, self._closing = socket.socketpair()
+        self._own_name = host_and_port(address)[0].lower()
+        self._local_only = is_loopback(self._socket.getsockname()[0])
+        self._wake_sender, self._wake_receiver = socket.socketpair()
         self._acceptor = threading.Thread(target=self._accept, name=what, daemon=True)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._peers: dict[socket.socket, bool] = {}  # oldest first; true while it is the peer that we wait for
 
     def start(self) -> None:
@@ -64,16 +68,23 @@ class Listener:
 
     def close(self) -> None:
         """Frees the port before it returns. A request that is under way is still answered."""
-        self._alarm.close()
+        self._wake_sender.close()
         if self._acceptor.is_alive():
             self._acceptor.join()
         self._socket.close()
-        self._closing.close()
+        self._wake_receiver.close()
+
+    def has_foreign_host(self, request: Incoming) -> bool:
+        """Whether a loopback port was reached by another site's name, as a web page does by DNS rebinding."""
+        names = (re.sub(r":\d*$", "", value).strip("[]").lower() for key, value in request.headers if key == "host")
+        return self._local_only and not all(
+            name in ("localhost", self._own_name) or is_loopback(name) for name in names
+        )
 
     def _accept(self) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
-            selector.register(self._closing, selectors.EVENT_READ)
+            selector.register(self._wake_receiver, selectors.EVENT_READ)
             while all(key.fileobj is self._socket for key, _ in selector.select()):
                 try:
                     self._admit(self._socket.accept()[0])
@@ -81,8 +92,8 @@ class Listener:
                     time.sleep(ACCEPT_RETRY_SECONDS)
 
     def _admit(self, peer: socket.socket) -> None:
-        """When full, the peer that has dawdled longest makes room, so that stalled ones cannot keep a probe out."""
-        with self._turn:
+        """When full, closes the peer that has kept us waiting longest, so that none can keep a probe out."""
+        with self._lock:
             if len(self._peers) >= CONNECTIONS_MAX:
                 slowest = next((other for other, awaited in self._peers.items() if awaited), None)
                 if slowest is None:
@@ -94,7 +105,7 @@ class Listener:
         try:
             threading.Thread(target=self._serve, args=[peer], daemon=True).start()
         except RuntimeError:  # out of threads
-            self._dismiss(peer)
+            self._drop(peer)
 
     def _serve(self, peer: socket.socket) -> None:
         exchange = Exchange(peer, self._body_bytes_max)
@@ -102,7 +113,7 @@ class Listener:
             with contextlib.suppress(OSError):
                 exchange.send(self._outcome(peer, exchange))
         finally:
-            self._dismiss(peer)
+            self._drop(peer)
 
     def _outcome(self, peer: socket.socket, exchange: "Exchange") -> Outgoing:
         try:
@@ -119,12 +130,12 @@ class Listener:
             self._awaiting(peer, True)
 
     def _awaiting(self, peer: socket.socket, awaited: bool) -> None:
-        with self._turn:
+        with self._lock:
             if peer in self._peers:
                 self._peers[peer] = awaited
 
-    def _dismiss(self, peer: socket.socket) -> None:
-        with self._turn:
+    def _drop(self, peer: socket.socket) -> None:
+        with self._lock:
             self._peers.pop(peer, None)
             peer.close()
 
@@ -198,6 +209,13 @@ class Exchange:
             raise TimeoutError
         self._peer.settimeout(seconds)
         return self._peer.recv(bytes_max)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def listening(address: str, what: str) -> socket.socket:

@@ -6,23 +6,27 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from consumer.base.hints import completed_json
 from consumer.base.runtime import race
 from consumer.config import Config
 from consumer.engine.live import LiveStatus
 from consumer.net.listener import Incoming, Listener, Outgoing
 from consumer.net.network import Network
-from consumer.ops import metrics, page, systemd
+from consumer.ops import markup, metrics, page, runbook, systemd
+from consumer.ops.problems import problems_of
 from consumer.ops.samples import Samples
 from consumer.ops.status import status, trouble_first
 from consumer.ops.worker import Worker
 
-REST_PER_WORK = 5
+CACHED_PER_CPU_SECOND = 5
+FOREIGN_HOST = b"This port is on loopback, so ask for it as localhost or 127.0.0.1. ops.listen can open it to others.\n"
 
 
 class Ops:
     def __init__(self, config: Config, worker: Worker, network: Network) -> None:
-        """Takes the port."""
+        """Binds the port at once."""
         self._worker, self._runtime = worker, network.runtime
+        self._started = self._runtime.now()
         self._samples = Samples(worker, network.runtime.executor("destination sizes", 1))
         self._metrics = metrics.Metrics(worker, self._samples, network.runtime)
         network.observe = self._metrics.observe
@@ -30,6 +34,7 @@ class Ops:
             "/": Cached(self._page),
             "/metrics": Cached(lambda: Outgoing(200, self._metrics.text(), metrics.CONTENT_TYPE)),
             "/status": Cached(self._status),
+            "/runbook": Cached(lambda: html(runbook.render())),
             "/livez": lambda: probe(worker.responsive(), "A worker is stuck."),
             "/readyz": lambda: probe(worker.ready(), "Not started, or the destination is unreachable."),
         }
@@ -43,6 +48,8 @@ class Ops:
         self._listener.close()
 
     def _answer(self, request: Incoming) -> Outgoing:
+        if self._listener.has_foreign_host(request):
+            return Outgoing(403, FOREIGN_HOST)
         if request.path not in self._routes:
             return Outgoing(404, f"No such path. There are: {' '.join(self._routes)}\n".encode())
         if request.method not in ("GET", "HEAD"):
@@ -51,15 +58,15 @@ class Ops:
         return answer._replace(headers=[*answer.headers, ("Cache-Control", "no-store")])
 
     def _status(self) -> Outgoing:
-        body = json.dumps({"streams": statuses(self._worker.live_statuses())}, indent=2) + "\n"
+        body = json.dumps({"streams": completed_json(statuses(self._worker.live_statuses()))}, indent=2) + "\n"
         return Outgoing(200, body.encode(), "application/json")
 
     def _page(self) -> Outgoing:
         worker, now = self._worker, self._runtime.now()
-        view = page.View(
-            statuses(worker.live_statuses()), self._samples.backlogs, now, worker.ready(), worker.responsive()
-        )
-        return Outgoing(200, page.render(view).encode(), "text/html; charset=utf-8", page.HEADERS)
+        streams, backlogs = statuses(worker.live_statuses()), self._samples.backlogs
+        problems = problems_of(streams, worker.queues(), backlogs, now, self._started)
+        error = None if worker.ready() else "The worker is starting."
+        return html(page.render(page.View(streams, problems, backlogs, now, worker.responsive(), error)))
 
 
 class Cached:
@@ -67,17 +74,21 @@ class Cached:
 
     def __init__(self, make: Callable[[], Outgoing]) -> None:
         self._make = make
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._answer: Outgoing | None = None
         self._good_until = 0.0
 
     def __call__(self) -> Outgoing:
-        with self._turn:
+        with self._lock:
             if self._answer is None or time.monotonic() >= self._good_until:
                 began = time.thread_time()
                 self._answer = self._make()
-                self._good_until = time.monotonic() + (time.thread_time() - began) * REST_PER_WORK
+                self._good_until = time.monotonic() + (time.thread_time() - began) * CACHED_PER_CPU_SECOND
             return self._answer
+
+
+def html(text: str) -> Outgoing:
+    return Outgoing(200, text.encode(), "text/html; charset=utf-8", markup.HEADERS)
 
 
 def probe(passed: bool, otherwise: str) -> Outgoing:

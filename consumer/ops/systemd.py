@@ -45,5 +45,5 @@ def interval_seconds() -> float:
 
 def notify(address: str, notice: str) -> None:
     """Never waits or fails: a supervisor that misses a notice acts on that by itself."""
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-        line.sendto(notice.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address)
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.sendto(notice.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address)

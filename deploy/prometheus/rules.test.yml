@@ -30,21 +30,21 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: history_incompatible}
             exp_annotations:
               summary: "cache is halted: history_incompatible"
-              runbook: docs/runbook.md#history_incompatible
+              runbook: "`consumer runbook history_incompatible`, or /runbook#history_incompatible on a worker"
       - eval_time: 14m
         alertname: ConsumerHalted
         exp_alerts:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: history_incompatible}
             exp_annotations:
               summary: "cache is halted: history_incompatible"
-              runbook: docs/runbook.md#history_incompatible
+              runbook: "`consumer runbook history_incompatible`, or /runbook#history_incompatible on a worker"
       - eval_time: 16m
         alertname: ConsumerHalted
         exp_alerts:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: history_incompatible}
             exp_annotations:
               summary: "cache is halted: history_incompatible"
-              runbook: docs/runbook.md#history_incompatible
+              runbook: "`consumer runbook history_incompatible`, or /runbook#history_incompatible on a worker"
       - {eval_time: 17m, alertname: ConsumerHalted}
 
   - name: a halt on two replicas is one alert, and no other rule joins in
@@ -73,7 +73,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: history_incompatible}
             exp_annotations:
               summary: "cache is halted: history_incompatible"
-              runbook: docs/runbook.md#history_incompatible
+              runbook: "`consumer runbook history_incompatible`, or /runbook#history_incompatible on a worker"
     promql_expr_test:
       - {eval_time: 30m, expr: 'last_over_time(ALERTS{alertstate="firing", alertname!="ConsumerHalted"}[1h])'}
 
@@ -93,7 +93,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: history_incompatible}
             exp_annotations:
               summary: "cache is halted: history_incompatible"
-              runbook: docs/runbook.md#history_incompatible
+              runbook: "`consumer runbook history_incompatible`, or /runbook#history_incompatible on a worker"
       - {eval_time: 62m, alertname: ConsumerHalted}
 
   - name: a block fires unless a new key soon ends it
@@ -111,7 +111,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: unauthorized}
             exp_annotations:
               summary: "cache is blocked: unauthorized"
-              runbook: docs/runbook.md#unauthorized
+              runbook: "`consumer runbook unauthorized`, or /runbook#unauthorized on a worker"
 
   - name: the only worker is down
     interval: 1m
@@ -126,7 +126,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, instance: a}
             exp_annotations:
               summary: "The worker at a is down, and no other has its streams"
-              runbook: docs/runbook.md#worker-down
+              runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
   - name: a worker is down beside one that has other streams
     interval: 1m
@@ -144,7 +144,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, instance: a}
             exp_annotations:
               summary: "The worker at a is down, and no other has its streams"
-              runbook: docs/runbook.md#worker-down
+              runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
   - name: no worker was ever scraped
     interval: 1m
@@ -156,7 +156,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical}
             exp_annotations:
               summary: "Prometheus has no worker to scrape"
-              runbook: docs/runbook.md#worker-down
+              runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
   - name: the worker of one namespace is gone
     interval: 1m
@@ -173,7 +173,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, namespace: shop}
             exp_annotations:
               summary: "Prometheus has no worker to scrape"
-              runbook: docs/runbook.md#worker-down
+              runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
   - name: a worker never reaches its destination
     interval: 1m
@@ -188,7 +188,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, instance: a}
             exp_annotations:
               summary: "The worker at a has never reached its destination"
-              runbook: docs/runbook.md#worker-down
+              runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
   - name: verification stops
     interval: 1m
@@ -207,7 +207,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache}
             exp_annotations:
               summary: "cache has been unverified or retrying for 10 minutes"
-              runbook: docs/runbook.md#not-verified
+              runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
   - name: a stream is never verified
     interval: 1m
@@ -223,7 +223,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache}
             exp_annotations:
               summary: "cache has been unverified or retrying for 10 minutes"
-              runbook: docs/runbook.md#not-verified
+              runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
   - name: a stream keeps retrying between clean diagnoses
     interval: 1m
@@ -241,7 +241,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache}
             exp_annotations:
               summary: "cache has been unverified or retrying for 10 minutes"
-              runbook: docs/runbook.md#not-verified
+              runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
   - name: the backlog grows
     interval: 1m
@@ -262,7 +262,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: warning, server: db, stream: cache}
             exp_annotations:
               summary: "cache is falling behind: 20k positions are pending"
-              runbook: docs/runbook.md#backlog-growing
+              runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
 
   - name: a receiver takes nothing
     interval: 1m
@@ -277,7 +277,7 @@ tests:
           - exp_labels: {job: witness-consumer, severity: warning, stream: cache, webhook: indexer}
             exp_annotations:
               summary: "cache has messages that indexer has not taken for 15 minutes"
-              runbook: docs/runbook.md#outbox-stuck
+              runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
 
   - name: a long load, and catching up after it, raise nothing
     interval: 1m

@@ -37,7 +37,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.stream }} is halted: {{ $labels.reason }}"
-          runbook: "docs/runbook.md#{{ $labels.reason }}"
+          runbook: "`consumer runbook {{ $labels.reason }}`, or /runbook#{{ $labels.reason }} on a worker"
 
       - alert: ConsumerBlocked
         expr: |
@@ -50,7 +50,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.stream }} is blocked: {{ $labels.reason }}"
-          runbook: "docs/runbook.md#{{ $labels.reason }}"
+          runbook: "`consumer runbook {{ $labels.reason }}`, or /runbook#{{ $labels.reason }} on a worker"
 
       # A worker that is down is let off while another reports all of its streams.
       - alert: ConsumerWorkerDown
@@ -67,7 +67,7 @@ groups:
           severity: critical
         annotations:
           summary: "The worker at {{ $labels.instance }} is down, and no other has its streams"
-          runbook: "docs/runbook.md#worker-down"
+          runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
       - alert: ConsumerWorkerAbsent
         expr: |
@@ -78,7 +78,7 @@ groups:
           severity: critical
         annotations:
           summary: "Prometheus has no worker to scrape"
-          runbook: "docs/runbook.md#worker-down"
+          runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
       # Such a worker has no streams to report, so no other rule would notice.
       - alert: ConsumerWorkerNotStarted
@@ -88,7 +88,7 @@ groups:
           severity: critical
         annotations:
           summary: "The worker at {{ $labels.instance }} has never reached its destination"
-          runbook: "docs/runbook.md#worker-down"
+          runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
 
       # A stream whose reads keep failing still passes its diagnoses, so retrying counts too.
       - alert: ConsumerNotVerified
@@ -105,7 +105,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.stream }} has been unverified or retrying for 10 minutes"
-          runbook: "docs/runbook.md#not-verified"
+          runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
       # The feed waits while a first load runs, so only a stream that follows can fall behind.
       - alert: ConsumerBacklogGrowing
@@ -119,7 +119,7 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.stream }} is falling behind: {{ $value | humanize }} positions are pending"
-          runbook: "docs/runbook.md#backlog-growing"
+          runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
 
       # A halt holds a stream's deliveries on purpose, and has paged already.
       - alert: ConsumerOutboxStuck
@@ -131,4 +131,4 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.stream }} has messages that {{ $labels.webhook }} has not taken for 15 minutes"
-          runbook: "docs/runbook.md#outbox-stuck"
+          runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"

@@ -6,6 +6,7 @@ import re
 import pytest
 import yaml
 
+from consumer.ops import runbook
 from consumer.reasons import BLOCKS, HALTS
 from tests.deploy.monitoring import SHIPPED, Monitoring, alert_rules
 from tests.deploy.support import DEPLOY, ROOT, output, replaced
@@ -29,10 +30,9 @@ def test_only_a_critical_alert_is_routed_to_the_pager(severity, receiver):
 
 @pytest.mark.parametrize("rule", alert_rules(), ids=lambda rule: rule["alert"])
 def test_an_alert_is_documented_and_links_to_a_section_of_the_runbook(rule):
-    page, anchor = rule["annotations"]["runbook"].split("#")
-    headings = re.findall(r"^## (.*)", (ROOT / page).read_text(), re.MULTILINE)
+    anchor = re.fullmatch(r"`consumer runbook (.*)`, or /runbook#\1 on a worker", rule["annotations"]["runbook"])[1]
     wanted = set(HALTS | BLOCKS) if "$labels.reason" in anchor else {anchor}
-    assert wanted <= {heading.strip("`").lower().replace(" ", "-") for heading in headings}
+    assert wanted <= set(runbook.sections())
     assert f"| `{rule['alert']}` | {rule['labels']['severity']} |" in (ROOT / "docs/monitoring.md").read_text()
 
 

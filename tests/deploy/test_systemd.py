@@ -75,6 +75,10 @@ def test_the_daemon_starts_and_reloads_as_the_unit_says_and_the_admin_script_wor
             output(*settings(folder, "ExecReload"), shell=True, env={"MAINPID": str(daemon.pid)})
             assert any('"event": "reloaded"' in line for line in daemon.stderr)
             assert "no drift in 20 records" in output(folder / "consumer-admin", "verify", "search-cache")
+            plan = output(folder / "consumer-admin", "reconcile", "search-cache")
+            assert "`sudo consumer-admin reconcile search-cache --apply --evidence REF`" in plan
+            world.faults.add("", status=401, times=None)
+            assert "`sudo consumer-admin doctor`" in next(it for it in daemon.stderr if '"event": "blocked"' in it)
         finally:
             daemon.terminate()
             daemon.communicate()

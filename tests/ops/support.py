@@ -1,7 +1,9 @@
 """Reading the daemon's port, and bringing a stream into the states that the tests look at."""
 
 import json
+import re
 import socket
+from html import unescape
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -31,6 +33,11 @@ def figure(world, name, port=None, **labels):
 def statuses(world):
     _, text = world.get("/status") or (None, '{"streams": []}')
     return json.loads(text)["streams"]
+
+
+def commands(html):
+    """Those that the page offers to copy, each once."""
+    return list(dict.fromkeys(map(unescape, re.findall(r'<code class="command"[^>]*>(.*?)</code>', html))))
 
 
 def following(world, **options):

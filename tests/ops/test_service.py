@@ -117,6 +117,24 @@ def test_the_port_is_read_only_knows_its_paths_and_shows_no_secret_or_record(wor
     assert not [private for private in (world.qilbee.key, *world.mirror()) if private in shown]
 
 
+def status_for(world, host, path="/status"):
+    return int(exchange(world.port, f"GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()).split()[1])
+
+
+def test_the_loopback_port_refuses_a_foreign_host(world):
+    following(world)
+    for host in ("localhost", "LocalHost:8080", f"127.0.0.1:{world.port}", "[::1]", "[::1]:9464"):
+        assert status_for(world, host) == 200
+    for host in (f"rebound.example:{world.port}", "localhost.example", "127.0.0.1.example", "localhost:1@example", ""):
+        assert {status_for(world, host, path) for path in ("/", "/status", "/metrics")} == {403}
+
+
+def test_a_port_opened_on_purpose_answers_to_any_name(world):
+    world.config["ops"]["listen"] = f"0.0.0.0:{world.port}"
+    following(world)
+    assert {status_for(world, "worker.example:9464", path) for path in ("/metrics", "/livez", "/readyz")} == {200}
+
+
 def test_a_port_in_use_is_one_clear_error(world):
     with socket.create_server(("127.0.0.1", world.port)):
         assert f"Cannot listen on 127.0.0.1:{world.port} (ops.listen)" in world.run("run", code=2).err

@@ -36,7 +36,7 @@ spec:
             severity: critical
           annotations:
             summary: "{{ $labels.stream }} is halted: {{ $labels.reason }}"
-            runbook: "docs/runbook.md#{{ $labels.reason }}"
+            runbook: "`consumer runbook {{ $labels.reason }}`, or /runbook#{{ $labels.reason }} on a worker"
         - alert: ConsumerBlocked
           expr: |
             max by (job, namespace, server, stream, reason) (
@@ -48,7 +48,7 @@ spec:
             severity: critical
           annotations:
             summary: "{{ $labels.stream }} is blocked: {{ $labels.reason }}"
-            runbook: "docs/runbook.md#{{ $labels.reason }}"
+            runbook: "`consumer runbook {{ $labels.reason }}`, or /runbook#{{ $labels.reason }} on a worker"
         - alert: ConsumerWorkerDown
           expr: |
             up{job="witness-consumer"} == 0 unless on (job, namespace) up == 1
@@ -63,7 +63,7 @@ spec:
             severity: critical
           annotations:
             summary: "The worker at {{ $labels.instance }} is down, and no other has its streams"
-            runbook: "docs/runbook.md#worker-down"
+            runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
         - alert: ConsumerWorkerAbsent
           expr: |
             max by (job, namespace) (last_over_time(up{job="witness-consumer"}[1h])) unless on (job, namespace) up
@@ -73,7 +73,7 @@ spec:
             severity: critical
           annotations:
             summary: "Prometheus has no worker to scrape"
-            runbook: "docs/runbook.md#worker-down"
+            runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
         - alert: ConsumerWorkerNotStarted
           expr: consumer_ready == 0 unless on (job, instance) consumer_stream_info
           for: 5m
@@ -81,7 +81,7 @@ spec:
             severity: critical
           annotations:
             summary: "The worker at {{ $labels.instance }} has never reached its destination"
-            runbook: "docs/runbook.md#worker-down"
+            runbook: "`consumer runbook worker-down`, or /runbook#worker-down on a worker"
         - alert: ConsumerNotVerified
           expr: |
             stream:consumer_stream_info:max
@@ -96,7 +96,7 @@ spec:
             severity: critical
           annotations:
             summary: "{{ $labels.stream }} has been unverified or retrying for 10 minutes"
-            runbook: "docs/runbook.md#not-verified"
+            runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
         - alert: ConsumerBacklogGrowing
           expr: |
             stream:consumer_pending_positions:max > 1000
@@ -108,7 +108,7 @@ spec:
             severity: warning
           annotations:
             summary: "{{ $labels.stream }} is falling behind: {{ $value | humanize }} positions are pending"
-            runbook: "docs/runbook.md#backlog-growing"
+            runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
         - alert: ConsumerOutboxStuck
           expr: |
             max by (job, namespace, stream, webhook) (consumer_outbox_oldest_age_seconds) > 600
@@ -118,4 +118,4 @@ spec:
             severity: warning
           annotations:
             summary: "{{ $labels.stream }} has messages that {{ $labels.webhook }} has not taken for 15 minutes"
-            runbook: "docs/runbook.md#outbox-stuck"
+            runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
