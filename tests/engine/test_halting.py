@@ -16,7 +16,7 @@ def test_a_restore_written_on_past_our_position_halts_though_the_checkpoint_look
     world.source.write(15, "creates")
     assert (world.checkpoint(), world.source.tip) == (90, 105)
     said = halts(world, "history_incompatible")
-    assert "position 100" in said and "105" in said and "`consumer reconcile cache`" in said
+    assert "position 100" in said and "105" in said and "`consumer reconcile cache --config" in said
     assert world.status()["pending_positions"] is None
 
 
@@ -62,7 +62,7 @@ def test_a_blank_destination_with_a_checkpoint_halts(world):
 
 
 def test_a_blank_destination_waits_for_a_journal(world):
-    assert "`consumer activate cache`" in world.once(code=1).err
+    assert "`consumer activate cache --config" in world.once(code=1).err
     world.start()
     world.until_state("waiting")
     world.source.create()
