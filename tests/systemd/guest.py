@@ -33,10 +33,10 @@ scope = {{ project_id = "shop", agent_id = "clerk", visibility = "shared" }}
 """
 
 
-def block(root, heading):
-    """The first shell block under a heading of the page."""
-    page = (root / "docs/systemd.md").read_text()
-    return re.search(rf"^## {heading}$.*?^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1]
+def block(root, heading, page="systemd.md"):
+    """The first code block under a heading."""
+    text = (root / "docs" / page).read_text()
+    return re.search(rf"^## {heading}$.*?^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
 
 
 def install_steps(root):
@@ -178,6 +178,21 @@ def the_printed_commands_repair_the_halt():
     until_status("1 following")
 
 
+def a_group_reads_the_mirror_with_the_service_up_or_down_but_not_the_config():
+    sh("groupadd readers; useradd -G readers app")
+    sh(block(SOURCE, "Admitting a group", "reading.md"), cwd=Path(MIRROR).parent)
+    drop_in = Path("/etc/systemd/system/witness-consumer.service.d/override.conf")
+    drop_in.parent.mkdir()
+    drop_in.write_text(block(SOURCE, "Let an application read the mirror"))
+    sh("systemctl daemon-reload")
+    restarted()
+    count = f"sqlite3.connect('file:{MIRROR}?mode=ro', uri=True).execute('SELECT count(*) FROM memories').fetchone()[0]"
+    for step in ("true", "systemctl stop witness-consumer", "consumer-admin verify search-cache"):
+        sh(step)
+        assert int(sh(f'sudo -u app python3 -c "import sqlite3; print({count})"')) > 0
+    sh(f"sudo -u app cat {CONFIG}", code=1)
+
+
 CHECKS = [
     the_nightly_verify_runs,
     a_crash_is_restarted_after_5_seconds,
@@ -187,6 +202,7 @@ CHECKS = [
     an_unreachable_destination_starts_and_is_retried,
     loading_retrying_blocked_and_halted_streams_feed_the_watchdog,
     the_printed_commands_repair_the_halt,
+    a_group_reads_the_mirror_with_the_service_up_or_down_but_not_the_config,
 ]
 
 
