@@ -3,8 +3,9 @@
 from collections.abc import Collection
 
 from consumer.base.text import printable
+from consumer.reasons import Reason, State
 
-FORGETFUL_HALTS = ("witness_missing", "checkpoint_ahead")  # the destination was lost or restored
+FORGETFUL_HALTS = (Reason.WITNESS_MISSING, Reason.CHECKPOINT_AHEAD)  # the destination was lost or restored
 
 
 class ConsumerError(Exception):
@@ -56,6 +57,10 @@ class Fenced(ConsumerError):
     """Another writer has the stream now, or has asked for it."""
 
 
+class InvalidDelivery(ConsumerError):
+    """A pushed event is refused. The message goes back to the sender, so it quotes nothing."""
+
+
 class Blocked(ConsumerError):
     """Access or set-up must change first. With no `retry_after`, only a new key or `resume` retries."""
 
@@ -70,7 +75,7 @@ class Blocked(ConsumerError):
 class Halt(ConsumerError):
     """Going on could make the mirror silently wrong.
 
-    `needs_reconcile`: a diagnose cannot see the cause. `receivers_unknown`: the destination may have
+    `needs_reconcile`: only a reconcile can clear it. `receivers_unknown`: the destination may have
     forgotten things that it sent on.
     """
 
@@ -87,4 +92,4 @@ class Halt(ConsumerError):
 
 def exit_code_of(states: Collection[str]) -> int:
     """For a command that reports on streams in these states."""
-    return Halt.exit_code if "halted" in states else Blocked.exit_code if "blocked" in states else 0
+    return Halt.exit_code if State.HALTED in states else Blocked.exit_code if State.BLOCKED in states else 0

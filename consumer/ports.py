@@ -1,8 +1,13 @@
-"""What the engine asks of a source, and what a source may ask about the mirror."""
+"""What the engine asks of a source, and what a source may ask about the mirror.
+
+A source subclasses `Source`, and each optional protocol that it fulfils.
+"""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
+from consumer.base.secrets import Key
 from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredRow, Verdict, Witness
 
 T = TypeVar("T")
@@ -76,7 +81,8 @@ class Follower(Protocol):
     async def look(self, question: Callable[[Lookup], T]) -> T:
         """Sees every step that has been applied."""
 
-    def verified(self, verdict: Verdict) -> None: ...
+    def diagnosed(self, verdict: Verdict) -> None:
+        """The server has just confirmed the feed's position."""
 
 
 Confirmed = Callable[[Bookkeeping], Step]
@@ -102,62 +108,130 @@ class ResumePoint(NamedTuple):
     witness: Witness | None
     receipt: str | None  # the last commit that the server acknowledged
 
+    def require_witness(self) -> Witness:
+        if self.witness is None:
+            raise RuntimeError("The stream has no witness before its first scan.")
+        return self.witness
+
+
+class OpenFeed(Protocol):
+    def __call__(self, follower: Follower, *, once: bool) -> Feed: ...
+
+
+class Diagnosis(NamedTuple):
+    """A clean diagnose. It is the only way to a feed, so none starts from a position that was not diagnosed."""
+
+    verdict: Verdict
+    open_feed: OpenFeed  # needs a witness
+
 
 class Source(Protocol):
     """One stream of one server. Every method raises only the classes of `consumer.errors`."""
 
-    kind: str
+    kind: str  # its name in the registry
     server: str
     binding: dict[str, str | None]
     """What a mirror belongs to. The URL is no part of it."""
-    scan_needs_verify: bool
-    """Whether a restore can spoil a scan unseen."""
+    key: Key
 
-    def key_changed(self) -> bool: ...
-
-    async def check(self, point: ResumePoint) -> Verdict:
+    async def diagnose(self, point: ResumePoint) -> Diagnosis:
         """Checks the key and the witness. Only this raises a halt that rests on positions."""
 
-    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
-        """Follows from a place that has just been checked."""
-
-    def uncommitted(self, point: ResumePoint) -> bool: ...
-
-    async def commit(self, point: ResumePoint) -> str | None:
-        """Brings the server's checkpoint up to the witness, and returns the receipt."""
-
     def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
-        """A new scan starts with an empty page that holds its first witness.
+        """Lists the records. A new scan starts with an empty page that holds its first witness.
 
         Raises `Diverged` when the history that it began in is gone.
         """
 
-    def revise(self, listed: Record, stored: str | None) -> Record:
-        """What the mirror should hold, given a listed record and the stored text."""
-
-    def parse(self, text: str) -> Record: ...
-
-    async def read(self, ids: Sequence[str]) -> Reading: ...
+    def parse(self, text: str) -> Record:
+        """Rebuilds a record from its stored JSON."""
 
     async def holds(self, witness: Witness) -> bool:
         """Whether the server's history still holds all that this witness covers."""
 
-    def reached(self, witness: Witness, other: Witness) -> bool | None:
-        """Whether all that `other` covers has been applied at `witness`. None: they cannot be compared."""
+    async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
+        """The positions of both sides for an operator, with the fork if `trail` shows one."""
+
+    async def now_millis(self) -> int:
+        """The source's clock, asked for afresh. Unless it stepped back, no earlier call can have returned more."""
+
+    def revise(self, listed: Record, stored: str | None) -> Record:
+        """What the mirror should hold, given a listed record and the stored text."""
+        return listed
+
+    def gaps_between(self, lost: Witness, found: Witness) -> list[Gap]:
+        """The events that a reconcile from `lost` to `found` cannot bring back."""
+        return []
+
+
+@runtime_checkable
+class Checkpointed(Protocol):
+    """A source whose server stores each consumer's position. A diagnose reads it, and a commit moves it."""
+
+    commit_seconds: float
+
+    def uncommitted(self, point: ResumePoint) -> bool:
+        """Whether the checkpoint, as last read or moved, or the receipt is behind."""
+
+    async def commit(self, point: ResumePoint) -> str | None:
+        """Brings the checkpoint up to the witness, and returns the receipt. After an error, diagnose again."""
+
+    async def recovery_command(self, witness: Witness, evidence: str) -> str:
+        """The command that moves the checkpoint to `witness`, backwards too."""
+
+    async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
+        """Sends that command, as often as need be. Returns the receipt to store, and the server's own to show."""
+
+    async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
+        """The same witness, with a receipt for the checkpoint as someone else has left it."""
+
+
+@runtime_checkable
+class Verifiable(Protocol):
+    """A source that can read records by id, so that a mirror's content can be verified while it changes."""
+
+    scan_needs_verify: bool = False
+    """Whether a restore can spoil a scan unseen."""
+
+    async def read(self, ids: Sequence[str]) -> Reading: ...
 
     def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
         """The ids that later events name, up to the present, each list with where to go on from."""
 
+    def reached(self, witness: Witness, other: Witness) -> bool | None:
+        """Whether all that `other` covers has been applied at `witness`. None: they cannot be compared."""
+        return None
+
     def comparable(self, record: Record) -> bool:
-        """Whether the feed owes the mirror this state of a record."""
+        """Whether an event announces this state of a record, so that a mirror without it is wrong."""
+        return True
 
-    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
-        """The command that moves the server's checkpoint to `witness`, and what `lost` may have missed."""
 
-    async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
-        """Sends that command, as often as need be. Returns the place's receipt and the server's own."""
+class Journal(Protocol):
+    """A feed's storage on the server, for the `activate` and `audit` commands."""
 
-    async def accept_rewind(self, point: ResumePoint) -> ResumePoint: ...
+    async def activate(self) -> tuple[int, bool]:
+        """Returns the baseline, and whether the journal was active before."""
 
-    async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
-        """The positions of both sides for an operator, with the fork if `trail` shows one."""
+    async def audit(self, on_progress: Callable[[float | None], None]) -> dict[str, Any]: ...
+
+
+class Delivery(NamedTuple):
+    """An event that a source has pushed to us."""
+
+    event_id: str
+    digest: str  # of the body as it was sent
+    event: str | None  # None for a test delivery
+
+
+class Intake(Protocol):
+    """Checks the deliveries for one stream. Its methods block, and run in the listener's threads."""
+
+    keys_file: Path
+    body_bytes_max: int
+
+    def reload(self) -> None:
+        """Reads the signing keys again. If it raises, the earlier ones stay."""
+
+    def accept(self, headers: Sequence[tuple[str, str]], body: bytes, now: float) -> Delivery:
+        """Raises `InvalidDelivery`."""

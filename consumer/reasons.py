@@ -1,35 +1,71 @@
-"""Why a stream halts or blocks, and what the operator does next. Each has a section in the runbook."""
+"""A stream's states, why it halts or blocks, and what the operator does next."""
 
+from enum import StrEnum, auto
+
+
+class State(StrEnum):
+    """The most serious first."""
+
+    HALTED = auto()
+    BLOCKED = auto()
+    RETRYING = auto()
+    STOPPED = auto()
+    WAITING = auto()
+    STARTING = auto()
+    LOADING = auto()
+    STANDBY = auto()
+    FOLLOWING = auto()
+
+
+class Reason(StrEnum):
+    """Each has a section in the runbook."""
+
+    HISTORY_INCOMPATIBLE = auto()
+    WITNESS_MISSING = auto()
+    CHECKPOINT_MISSING = auto()
+    CHECKPOINT_AHEAD = auto()
+    CHECKPOINT_REWOUND = auto()
+    DRIFT_FOUND = auto()
+    RECOVERY_REQUIRED = auto()
+    RECONCILING = auto()
+    DROPPING = auto()
+    PROTOCOL_VIOLATION = auto()
+    STORAGE_INCONSISTENCY = auto()
+    HANDLER_FAILED = auto()
+    UNAUTHORIZED = auto()
+    IDENTITY_MISMATCH = auto()
+    BINDING_CHANGED = auto()
+    UNSUPPORTED_SERVER = auto()
+    OUTBOX_FULL = auto()
+
+
+STATES = tuple(State)
 REPAIR = "run `consumer diagnose {stream}`, then run `consumer reconcile {stream}` to preview the repair"
 PREVIEW = "run `consumer reconcile {stream}` to preview the repair"
 ACTIVATE = "Next: check how the config spells the scope. If it is right, run `consumer activate {stream}`."
 
-HALTS = {
-    "history_incompatible": REPAIR,
-    "witness_missing": "check the destination, and that no other worker has this consumer id; then " + PREVIEW,
-    "checkpoint_missing": REPAIR,
-    "checkpoint_ahead": "stop any other worker that has this consumer id, then " + PREVIEW,
-    "checkpoint_rewound": "run `consumer resume {stream}` to accept the rewind, or " + PREVIEW,
-    "drift_found": PREVIEW,
-    "recovery_required": PREVIEW,
-    "reconciling": "if none is running, finish it with `consumer reconcile {stream} --apply --evidence REF`",
-    "dropping": "if none is running, finish it with `consumer drop {stream}`",
-    "protocol_violation": "check the server and any proxy before it, then run `consumer resume {stream}`",
-    "storage_inconsistency": "have the server's storage repaired, then run `consumer resume {stream}`",
-    "handler_failed": "fix the handler, restart the worker, then run `consumer resume {stream}`",
+HALTS: dict[str, str] = {
+    Reason.HISTORY_INCOMPATIBLE: REPAIR,
+    Reason.WITNESS_MISSING: "check the destination, and that no other worker has this consumer id; then " + PREVIEW,
+    Reason.CHECKPOINT_MISSING: REPAIR,
+    Reason.CHECKPOINT_AHEAD: "stop any other worker that has this consumer id, then " + PREVIEW,
+    Reason.CHECKPOINT_REWOUND: "run `consumer resume {stream}` to accept the rewind, or " + PREVIEW,
+    Reason.DRIFT_FOUND: PREVIEW,
+    Reason.RECOVERY_REQUIRED: PREVIEW,
+    Reason.RECONCILING: "if none is running, finish it with `consumer reconcile {stream} --apply --evidence REF`",
+    Reason.DROPPING: "if none is running, finish it with `consumer drop {stream}`",
+    Reason.PROTOCOL_VIOLATION: "check the server and any proxy before it, then run `consumer resume {stream}`",
+    Reason.STORAGE_INCONSISTENCY: "have the server's storage repaired, then run `consumer resume {stream}`",
+    Reason.HANDLER_FAILED: "fix the handler, restart the worker, then run `consumer resume {stream}`",
 }
 
-BLOCKS = {
-    "unauthorized": "put a valid key in place, and check it with `consumer doctor`",
-    "identity_mismatch": "use this stream's own key, or correct tenant_id and subject_id in the config",
-    "binding_changed": "put the settings back, or give the stream a new name and consumer id",
-    "unsupported_server": "correct the url or upgrade the server, and check it with `consumer doctor`",
-    "outbox_full": "run `consumer outbox` to see which receiver is failing, and bring it back",
+BLOCKS: dict[str, str] = {
+    Reason.UNAUTHORIZED: "put a valid key in place, and check it with `consumer doctor`",
+    Reason.IDENTITY_MISMATCH: "use this stream's own key, or correct tenant_id and subject_id in the config",
+    Reason.BINDING_CHANGED: "put the settings back, or give the stream a new name and consumer id",
+    Reason.UNSUPPORTED_SERVER: "correct the url or upgrade the server, and check it with `consumer doctor`",
+    Reason.OUTBOX_FULL: "run `consumer outbox` to see which receiver is failing, and bring it back",
 }
-
-HISTORY_WINDOW_SECONDS = {"steamcall": 7 * 24 * 3600}
-LIMITS = {"steamcall": ["SteamCall lists only the last seven days, so older refreshes may be missing."]}
-"""What a source can never cover."""
 
 
 def next_step(stream: str, reason: str) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from consumer.app import assembly
 from consumer.app.fleet import Fleet, selected
-from consumer.base.backoff import Backoff
+from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
 from consumer.base.runtime import Threads, monotonic, race
 from consumer.config import Config, load
@@ -22,6 +23,7 @@ from consumer.delivery.target import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Retryable, exit_code_of
+from consumer.reasons import State
 from consumer.store import database_of
 
 EXIT_SECONDS = 3
@@ -39,6 +41,7 @@ class Daemon:
         self._runtime = Threads()
         self._network = assembly.network_on(self._runtime)
         self._fleet: Fleet | None = None
+        self._start_error: str | None = None
         self._attempted = asyncio.Event()
         self._pulse = time.monotonic()
         self.reload_failures = 0
@@ -53,7 +56,11 @@ class Daemon:
         return self._fleet.destination.database.sizes() if self._fleet else {}
 
     def ready(self) -> bool:
-        return bool(self._fleet and self._fleet.streams and self._fleet.leases.reachable)
+        return bool(self._fleet and self._fleet.streams and not self._fleet.leases.error)
+
+    def destination_error(self) -> str | None:
+        """Why the destination cannot be opened or reached, while that is so."""
+        return self._start_error or (self._fleet.leases.error if self._fleet else None)
 
     def responsive(self) -> bool:
         stuck_for = max(time.monotonic() - self._pulse - PULSE_SECONDS, self._runtime.longest_job_seconds())
@@ -65,7 +72,7 @@ class Daemon:
         loop.add_signal_handler(signal.SIGTERM, stopping.set)
         loop.add_signal_handler(signal.SIGINT, stopping.set)
         loop.add_signal_handler(signal.SIGHUP, reloading.set)
-        self._rehearse()
+        self._check_config()
         code = 1
         try:
             await race(self._work(reloading), self._serve(), self._keep_pulse(), self._signalled(stopping))
@@ -77,7 +84,7 @@ class Daemon:
                 self._fleet.destination.database.close()
         return code
 
-    def _rehearse(self) -> None:
+    def _check_config(self) -> None:
         """Shows a mistake in the config before anything is created."""
         names = selected(self._config, self._patterns)
         for name in names:
@@ -86,7 +93,7 @@ class Daemon:
         targets_of(self._config, names, self._network)
 
     async def _work(self, reloading: asyncio.Event) -> None:
-        fleet = await self._start()
+        fleet = await persist(self._start, Backoff(self._runtime.random), math.inf)
         await race(
             fleet.leases.run(),
             fleet.failure(),
@@ -94,22 +101,21 @@ class Daemon:
         )
 
     async def _start(self) -> Fleet:
-        backoff, opening = Backoff(self._runtime.random), self._runtime.executor("start", 1)
-        while True:
-            try:
-                if self._fleet is None:
-                    database = await opening.submit(lambda: database_of(self._config, "create"))
-                    self._fleet = Fleet(
-                        Destination(self._runtime, database), self._network, self._patterns, once=self._once
-                    )
-                await self._fleet.configure(self._config)
-                return self._fleet
-            except Retryable as trouble:
-                log(logging.WARNING, "destination_unreachable", trouble.message)
-                seconds = backoff.after(trouble)
-            finally:
-                self._attempted.set()
-            await asyncio.sleep(seconds)
+        """One try at opening the destination and starting the streams."""
+        try:
+            if self._fleet is None:
+                database = await self._runtime.executor("start", 1).submit(lambda: database_of(self._config, "create"))
+                destination = Destination(self._runtime, database)
+                self._fleet = Fleet(destination, self._network, self._patterns, once=self._once)
+            await self._fleet.configure(self._config)
+            self._start_error = None
+            return self._fleet
+        except Retryable as error:
+            self._start_error = error.message
+            log(logging.WARNING, "destination_unreachable", error.message)
+            raise
+        finally:
+            self._attempted.set()
 
     async def _serve(self) -> None:
         if self._once:
@@ -126,9 +132,9 @@ class Daemon:
             try:
                 config = await self._runtime.executor("start", 1).submit(lambda: load(self._path))
                 await fleet.configure(config)
-            except ConsumerError as problem:
+            except ConsumerError as error:
                 self.reload_failures += 1
-                log(logging.ERROR, "reload_failed", f"Still running the old config. {problem.message}")
+                log(logging.ERROR, "reload_failed", f"Still running the old config. {error.message}")
                 continue
             log(logging.INFO, "reloaded", f"reloaded the config: {len(fleet.streams)} streams")
             if needing_restart(self._config, config):
@@ -153,14 +159,14 @@ class Daemon:
                 seen, since = self._fleet.advances(), monotonic()
         if exit_code_of({live.state for live in self.live_statuses()}):
             return
-        stuck = [f"{live.name} is {live.state}. " for live in self.live_statuses() if live.state != "stopped"]
+        stuck = [f"{live.name} is {live.state}. " for live in self.live_statuses() if live.state != State.STOPPED]
         raise ConsumerError(
             f"Nothing has moved for a minute. {''.join(stuck)}See the log above, or run `consumer doctor`."
         )
 
     def _outcome(self) -> int:
         states = {live.state for live in self.live_statuses()}
-        return exit_code_of(states) or int("waiting" in states)
+        return exit_code_of(states) or int(State.WAITING in states)
 
 
 def needing_restart(old: Config, new: Config) -> bool:

@@ -19,7 +19,7 @@ from consumer.net.network import Network
 def selected(config: Config, patterns: Sequence[str]) -> list[str]:
     names = [name for name in config.streams if any(fnmatchcase(name, glob) for glob in patterns or ["*"])]
     if not config.streams:
-        raise Misconfigured("There is no stream to run. Add one with `consumer init`.")
+        raise Misconfigured("There is no stream to run. Add one to the config, or see `consumer init --help`.")
     if not names:
         raise Misconfigured(f"No stream matches --streams {' '.join(patterns)}. `consumer status --all` lists them.")
     return names

@@ -1,6 +1,6 @@
 """Clock, randomness and threads: all that a simulation replaces to run the worker from one seed.
 
-Decisions are made in coroutines on one event loop. Whatever blocks runs in a lane.
+Decisions are made in coroutines on one event loop. Whatever blocks runs in an executor.
 """
 
 import asyncio
@@ -29,7 +29,12 @@ class Runtime(Protocol):
         """Wall-clock seconds, which may step either way. Durations use `monotonic`."""
 
     def executor(self, name: str, width: int) -> Executor:
-        """The one lane of that name. It runs at most `width` jobs at a time."""
+        """The one executor of that name. It runs at most `width` jobs at a time."""
+
+
+async def off_loop(runtime: Runtime, job: Callable[[], T]) -> T:
+    """For work on local files, which a slow disk must not turn into a stalled event loop."""
+    return await runtime.executor("files", 2).submit(job)
 
 
 def tune_interpreter() -> None:

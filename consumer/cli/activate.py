@@ -2,14 +2,12 @@ from pathlib import Path
 
 import click
 
-from consumer.app import assembly
 from consumer.base.runtime import Threads
 from consumer.base.secrets import Key
-from consumer.cli.jobs import journal_source, run_job
+from consumer.cli.jobs import journal_of, run_job
 from consumer.cli.options import config_option, json_option, key_options, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
-from consumer.sources.qilbeedb import setup
 
 
 @click.command()
@@ -29,7 +27,7 @@ def activate(name: str, path: Path, key_file: Path | None, key_env: str | None, 
 
     async def job(runtime: Threads) -> tuple[int, bool]:
         key = Key(key_file, key_env) if key_file or key_env else None
-        return await setup.activate(journal_source(config, name, assembly.network_on(runtime), key))
+        return await journal_of(config, name, runtime, key).activate()
 
     baseline, was_active = run_job(name, job)
     if as_json:

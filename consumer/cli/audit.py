@@ -4,14 +4,11 @@ from typing import Any
 
 import click
 
-from consumer.app import assembly
-from consumer.base.backoff import Backoff, persist
 from consumer.base.runtime import Threads
-from consumer.cli.jobs import journal_source, run_job
+from consumer.cli.jobs import journal_of, run_job
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, progress_bar, say
 from consumer.config import load
-from consumer.sources.qilbeedb.audit import Audit
 
 
 @click.command()
@@ -29,12 +26,9 @@ def audit(name: str, path: Path, as_json: bool) -> None:
     config = load(path)
 
     async def job(runtime: Threads) -> dict[str, Any]:
-        source = journal_source(config, name, assembly.network_on(runtime))
+        journal = journal_of(config, name, runtime)
         with progress_bar(f"Auditing {name}") as advance:
-            walk = Audit(source.client, advance)
-            backoff = Backoff(runtime.random, lambda: walk.links)
-            await persist(source.identify, backoff)
-            return await persist(walk.run, backoff)
+            return await journal.audit(advance)
 
     found = run_job(name, job)
     if as_json:

@@ -14,18 +14,18 @@ from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, say
 from consumer.config import values
-from consumer.config.settings import BaseStream, QilbeeStream, SteamCallStream
 from consumer.errors import Blocked, Misconfigured
-
-DISCOVERERS = {"qilbeedb": first_config.qilbee_streams, "steamcall": first_config.steamcall_streams}
-SETTINGS: dict[str, type[BaseStream]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
+from consumer.sources import registry
+from consumer.sources.descriptor import Table
 
 
 @click.command()
 @click.argument("url")
 @config_option
 @key_options
-@click.option("--source", type=click.Choice(list(DISCOVERERS)), default="qilbeedb", show_default=True)
+@click.option(
+    "--source", type=click.Choice(list(registry.NAMES)), default=next(iter(registry.NAMES)), show_default=True
+)
 @click.option("--project", "project_id", metavar="ID", help="Only this project. SteamCall needs it.")
 @click.option("--agent", "agent_id", metavar="ID", help="Only this agent.")
 @click.option("--mission", "mission_id", metavar="ID", help="Only this mission.")
@@ -59,16 +59,16 @@ def init(
     """
     require_absent(path)
     require_usable(name, destination)
-    variable = SETTINGS[source].model_fields["api_key_env"].default
+    variable = registry.descriptor(source).settings().model_fields["api_key_env"].default
     if not (key_file or key_env or os.environ.get(variable, "").strip()):
         raise Misconfigured(f"${variable} is not set. Put the key in it, or name its file with --key-file.")
     given = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
     given |= {"api_key_file": key_file, "api_key_env": key_env}
     reach = {"url": url} | {setting: value for setting, value in given.items() if value}
 
-    async def job(runtime: Threads) -> dict[str, first_config.Table]:
+    async def job(runtime: Threads) -> dict[str, Table]:
         try:
-            return await DISCOVERERS[source](assembly.network_on(runtime), reach, scope)
+            return await first_config.discover(source, assembly.network_on(runtime), reach, scope)
         except Blocked as blocked:  # the usual advice needs a config
             raise Misconfigured(f"{blocked.message} Check the URL, the key and --source.") from None
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TypeVar
 
 from consumer.app import assembly
 from consumer.base import logs
@@ -12,18 +12,16 @@ from consumer.base.runtime import Threads, tune_interpreter
 from consumer.base.secrets import Key
 from consumer.base.text import listed
 from consumer.cli.output import progress_bar
-from consumer.config import Config, QilbeeStream
+from consumer.config import Config
 from consumer.engine.handle import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Retryable, Waiting
-from consumer.net.network import Network
+from consumer.ports import Journal
 from consumer.reasons import ACTIVATE, explain
+from consumer.sources import registry
 from consumer.store import Access, database_of, streams
 from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
-
-if TYPE_CHECKING:
-    from consumer.sources.qilbeedb.source import Qilbee
 
 T = TypeVar("T")
 
@@ -37,9 +35,9 @@ def explained(name: str) -> Iterator[None]:
         raise type(stop)(stop.reason, f"{name}: {stop.reason}. {explain(name, stop.reason, stop.message)}") from None
     except Waiting as waiting:
         raise ConsumerError(f"{waiting.message} {ACTIVATE.format(stream=name)}") from None
-    except Retryable as trouble:
+    except Retryable as error:
         raise ConsumerError(
-            f"{trouble.message} Nothing is lost: put that right, and run the same command again."
+            f"{error.message} Nothing is lost: put that right, and run the same command again."
         ) from None
     except KeyboardInterrupt:
         raise ConsumerError("Interrupted. Nothing is lost: run the same command again to finish.") from None
@@ -101,15 +99,16 @@ def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
     raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
 
 
-def qilbee_settings(config: Config, name: str, needs: str) -> QilbeeStream:
+def not_applicable(config: Config, name: str, needs: str) -> Misconfigured:
+    source = config.stream(name).source
+    return Misconfigured(
+        f"This command means nothing for {name}: its source, {source}, has no {needs}. "
+        f"Read the `{registry.descriptor(source).view.name}` view, or check the mirror with `consumer verify {name}`."
+    )
+
+
+def journal_of(config: Config, name: str, runtime: Threads, key: Key | None = None) -> Journal:
     settings = config.stream(name)
-    if not isinstance(settings, QilbeeStream):
-        raise Misconfigured(
-            f"This command means nothing for {name}: its source, {settings.source}, has no {needs}. "
-            f"Read the `refreshes` view, or check the mirror with `consumer verify {name}`."
-        )
-    return settings
-
-
-def journal_source(config: Config, name: str, network: Network, key: Key | None = None) -> "Qilbee":
-    return cast("Qilbee", assembly.source_of(qilbee_settings(config, name, "journal"), network, key))
+    if journal := registry.descriptor(settings.source).journal(settings, assembly.network_on(runtime), key):
+        return journal
+    raise not_applicable(config, name, "journal")

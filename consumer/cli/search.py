@@ -2,11 +2,12 @@ from pathlib import Path
 
 import click
 
-from consumer.cli.jobs import open_destination, qilbee_settings
+from consumer.cli.jobs import not_applicable, open_destination
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, print_table, say
 from consumer.config import load
 from consumer.reader import HITS_MAX, Hit, Mirror, Stale
+from consumer.sources import registry
 from consumer.store import streams
 
 
@@ -37,7 +38,9 @@ def search(
     Example: consumer search search-cache 'POL-358 refund' --tag billing
     """
     config = load(path)
-    settings = qilbee_settings(config, name, "text to search")
+    settings = config.stream(name)
+    if not registry.descriptor(settings.source).searchable:
+        raise not_applicable(config, name, "text to search")
     with open_destination(config, name, "read") as database, database.read() as sql:
         if row := streams.named(sql, name, 0):
             row.progress.require_binding(settings.binding)

@@ -9,7 +9,7 @@ from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.config import load
 from consumer.engine.jobs.verify import verify as verify_stream
-from consumer.reasons import LIMITS
+from consumer.sources import registry
 
 
 @click.command()
@@ -24,7 +24,7 @@ def verify(name: str, path: Path, as_json: bool) -> None:
     """
     config = load(path)
     found = on_stream(config, name, verify_stream, label=f"Verifying {name}")
-    limits = LIMITS.get(config.stream(name).source, [])
+    limits = registry.descriptor(config.stream(name).source).limits
     result = {"stream": name, **found.as_json(), "left_out": found.left_out, "unchecked": found.unchecked}
     if as_json:
         print_json(result | {"limits": limits})

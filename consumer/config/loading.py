@@ -1,36 +1,39 @@
 """Reads the config file, lays the environment over it, and words its mistakes."""
 
+import operator
 import os
 import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from consumer.base.secrets import read_text
 from consumer.config import values
-from consumer.config.settings import Config, QilbeeStream, Section, SteamCallStream
+from consumer.config.settings import Config, Section
 from consumer.errors import Misconfigured
+from consumer.sources import registry
 
 CONFIG_BYTES_MAX = 2**20
 MISTAKES_SHOWN = 10
 # tomllib takes quadratic time and memory over the parts of a dotted name.
 LONG_DOTTED_NAME = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 ALTERNATIVES = ({"url", "url_file"}, {"api_key_file", "api_key_env"})
-SOURCES: dict[str, type[Section]] = {"qilbeedb": QilbeeStream, "steamcall": SteamCallStream}
 
 
 def load(path: Path) -> Config:
     if not os.path.lexists(path):
         raise Misconfigured(
             f"There is no config at {path}. Name one with --config or $CONSUMER_CONFIG, "
-            "or write one with `consumer init`."
+            "or see how to write one with `consumer init --help`."
         )
     text = read_text(path, "config", CONFIG_BYTES_MAX)
     too_deep = Misconfigured(f"{path} is nested too deeply. No setting is more than four levels down.")
@@ -69,7 +72,11 @@ def variables() -> list[str]:
 
 
 def environment() -> dict[str, Any]:
-    source = EnvSettingsSource(Config)
+    if not variables():
+        return {}
+    # A variable is text or JSON by its setting's type, so the parser must know every source's settings.
+    streams: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
+    source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(streams, {})))
     source.env_vars = {name.lower(): os.environ[name] for name in variables()}
     for name in variables():
         if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:
@@ -78,6 +85,10 @@ def environment() -> dict[str, Any]:
         return source()
     except SettingsError as error:
         raise Misconfigured(f"A CONSUMER_ variable is malformed: {error}. Correct it or unset it.") from None
+
+
+def stream_classes() -> list[type[Section]]:
+    return [registry.descriptor(name).settings() for name in registry.NAMES]
 
 
 def as_variable(name: str) -> str:
@@ -102,29 +113,33 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(defaults, dict) and isinstance(streams, dict)):
         return settings
     for source, inherited in defaults.items():
-        known = SOURCES[source].model_fields if source in SOURCES else None
-        if known and isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
+        if source not in registry.NAMES:
+            raise Misconfigured(f"In defaults.{source[:200]}, the name after the dot must be {source_names()}.")
+        known = registry.descriptor(source).settings().model_fields
+        if isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
             raise Misconfigured(unknown_setting(("defaults", source, min(unknown))))
     return settings | {"streams": {name: inheriting(name, own, defaults) for name, own in streams.items()}}
 
 
 def inheriting(name: str, own: Any, defaults: dict[str, Any]) -> Any:
-    if not isinstance(own, dict):
+    if not isinstance(own, dict) or (source := str(own.get("source"))) not in registry.NAMES:
         return own
-    merged = overlaid(defaults.get(str(own.get("source")), {}), own)
-    return {"consumer_id": name} | merged if own.get("source") == "qilbeedb" else merged
+    merged: dict[str, Any] = overlaid(defaults.get(source, {}), own)
+    return registry.descriptor(source).settings().implied(name) | merged
+
+
+def source_names() -> str:
+    return " or ".join(f'"{name}"' for name in registry.NAMES)
 
 
 def worded(mistake: ErrorDetails) -> str:
     place = tuple(str(part)[:200] for part in mistake["loc"] if part != "[key]")
-    if place[:1] == ("streams",) and place[2:3] and place[2] in SOURCES:
-        place = place[:2] + place[3:]
     if mistake["type"] == "extra_forbidden":
         return unknown_setting(place)
     if mistake["type"] == "missing":
         return f"{'.'.join(place)} is missing. Add it: config.example.toml shows how."
-    if mistake["type"].startswith("union_tag"):
-        return f'{".".join(place)}.source must be "qilbeedb" or "steamcall".'
+    if mistake["type"] == "unknown_source":
+        return f"{'.'.join(place)}.source must be {source_names()}."
     return f"{'.'.join(place) or 'config'}: {mistake['msg'].removeprefix('Value error, ')}."
 
 
@@ -133,7 +148,7 @@ def unknown_setting(place: tuple[str, ...]) -> str:
     shown = f"${variable}" if variable in os.environ else ".".join(place)[:400]
     if place[-1] in ("api_key", "key", "token", "secret"):
         return f"{shown} is not a setting. A secret goes in a file of its own: see api_key_file and secret_file."
-    known, sections = set(Config.model_fields), Section.__subclasses__()
+    known, sections = set(Config.model_fields), [*stream_classes(), *Section.__subclasses__()]
     for section in sections:
         sections.extend(section.__subclasses__())
         known.update(field.alias or name for name, field in section.model_fields.items())

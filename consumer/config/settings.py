@@ -1,9 +1,10 @@
-"""Every setting, with its default and its limits."""
+"""The settings, with their defaults and limits. Those of one source are in its folder."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from consumer.base.secrets import read_secret
@@ -11,6 +12,7 @@ from consumer.base.text import listed
 from consumer.config import values
 from consumer.errors import Misconfigured
 from consumer.net.network import Endpoint
+from consumer.sources import registry
 
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
 
@@ -61,62 +63,51 @@ class Remote(Section):
 
 
 class BaseStream(Remote):
+    """What every stream has. Each source's folder has a subclass."""
+
+    source: str
     url: values.BaseUrl
     api_key_file: values.File | None = None
     api_key_env: values.Variable
     handler: values.HandlerName | None = None
     poll_seconds: float = Field(1, ge=0.02, le=3600)
 
+    @classmethod
+    def implied(cls, name: str) -> dict[str, Any]:
+        """The defaults that follow from a stream's name."""
+        return {}
 
-class Scope(Section):
-    project_id: values.Identifier
-    mission_id: values.Identifier | None = None
-    agent_id: values.Identifier
-    visibility: Literal["shared", "private"]
-
-
-class QilbeeStream(BaseStream):
-    source: Literal["qilbeedb"]
-    api_key_env: values.Variable = "QILBEE_API_KEY"
-    tenant_id: values.Identifier
-    subject_id: values.Identifier
-    scope: Scope
-    consumer_id: values.ConsumerId
-    page_size: int = Field(256, ge=1, le=256)
-    read_concurrency: int = Field(1, ge=1, le=64)
-    commit_seconds: float = Field(1, ge=0, le=3600)
-
-    @property
-    def private(self) -> bool:
-        return self.scope.visibility == "private"
+    @classmethod
+    def from_options(cls, table: dict[str, Any]) -> Self:
+        """For `init`, whose mistakes are in its options and not in a file."""
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            mistake = error.errors()[0]
+        said = mistake["msg"].removeprefix("Value error, ").replace("set allow_plain_http = true", "--allow-plain-http")
+        raise Misconfigured(f"The {'.'.join(map(str, mistake['loc'])) or 'URL'} {said}. Nothing was written.")
 
     @property
     def binding(self) -> dict[str, str | None]:
-        names = {"source", "tenant_id", "subject_id", "consumer_id"}
-        return self.model_dump(include=names) | self.scope.model_dump()
-
-
-class SteamCallStream(BaseStream):
-    source: Literal["steamcall"]
-    url: values.BaseUrl = "https://api.steamcall.com"
-    api_key_env: values.Variable = "STEAMCALL_API_KEY"
-    project_id: values.ProjectId
-    follow: Literal["sse", "replay"] = "sse"
-    idle_seconds: float = Field(45, gt=0, le=50)
-    listing_pages: int = Field(1000, ge=1)
-    listing_seconds: float = Field(240, gt=0, le=3600)
-    webhook_keys_file: values.File | None = None
+        """The settings that say which records a mirror holds."""
+        return {"source": self.source}
 
     @property
     def private(self) -> bool:
         return False
 
     @property
-    def binding(self) -> dict[str, str | None]:
-        return self.model_dump(include={"source", "project_id"})
+    def needs_receiver(self) -> bool:
+        return False
 
 
-StreamSettings = QilbeeStream | SteamCallStream
+def of_its_source(table: Any) -> Any:
+    """Reads a stream's table with the settings class of the source that it names."""
+    if not isinstance(table, dict):
+        return table
+    if str(table.get("source")) not in registry.NAMES:
+        raise PydanticCustomError("unknown_source", "names no source")
+    return registry.descriptor(table["source"]).settings().model_validate(table)
 
 
 class WebhookSettings(Remote):
@@ -134,8 +125,8 @@ class Config(BaseSettings):
     destination: DestinationSettings
     ops: Ops = Field(default_factory=Ops)
     receiver: Receiver | None = None
-    defaults: dict[Literal["qilbeedb", "steamcall"], dict[str, Any]] = {}
-    streams: dict[values.Name, Annotated[StreamSettings, Field(discriminator="source")]] = {}
+    defaults: dict[str, dict[str, Any]] = {}
+    streams: dict[values.Name, Annotated[BaseStream, BeforeValidator(of_its_source)]] = {}
     webhooks: dict[values.Name, WebhookSettings] = {}
     _folder: Path = Path()
 
@@ -157,7 +148,7 @@ class Config(BaseSettings):
         for name, stream in self.streams.items():
             if (twin := bound.setdefault(repr(stream.binding), name)) != name:
                 raise ValueError(f"streams {twin} and {name} have the same binding. Remove one of them")
-            if isinstance(stream, SteamCallStream) and stream.webhook_keys_file and not self.receiver:
+            if stream.needs_receiver and not self.receiver:
                 raise ValueError(f"streams.{name} has webhook_keys_file, so it needs a [receiver] section")
         for name, webhook in self.webhooks.items():
             if unknown := set(webhook.streams or ()) - set(self.streams):
@@ -186,7 +177,7 @@ class Config(BaseSettings):
             if (not private if webhook.streams is None else name in webhook.streams)
         }
 
-    def stream(self, name: str) -> StreamSettings:
+    def stream(self, name: str) -> BaseStream:
         if name not in self.streams:
             raise Misconfigured(f"There is no stream {name!r}. The config has: {listed(self.streams)}.")
         return self.streams[name]

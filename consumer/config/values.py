@@ -77,7 +77,6 @@ def address(value: str) -> str:
 
 File = Annotated[Path, AfterValidator(beside_config)]
 Identifier = Annotated[str, AfterValidator(identifier(256))]
-ConsumerId = Annotated[str, AfterValidator(identifier(128))]
 Url = Annotated[str, AfterValidator(http_url)]
 BaseUrl = Annotated[Url, AfterValidator(base_url)]
 Address = Annotated[str, AfterValidator(address)]
@@ -89,4 +88,3 @@ Variable = Annotated[
     str, AfterValidator(matching(r"[A-Z_][A-Z0-9_]{0,63}", "the upper-case name of a variable, not the key"))
 ]
 HandlerName = Annotated[str, AfterValidator(matching(r"\w+(\.\w+)*:\w+", 'of the form "module:function"'))]
-ProjectId = Annotated[str, AfterValidator(matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits"))]

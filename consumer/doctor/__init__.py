@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+from functools import partial
 from pathlib import Path
 
 from consumer.app import assembly
 from consumer.base.runtime import Runtime
-from consumer.config import SteamCallStream, load
+from consumer.config import load
 from consumer.doctor import local, remote
 from consumer.doctor.results import Check, Results
 from consumer.engine.handle import Destination
+from consumer.sources import registry
 
 
 async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check]:
@@ -20,7 +22,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
     if results.failed:
         return results.checks
     if not config.streams:
-        results.fail("config", "It has no stream. Add one, or write a config with `consumer init`.")
+        results.fail("config", "It has no stream. Add one, or see `consumer init --help`.")
     local.check_webhooks(results, config, network)
     database = local.check_destination(results, config, offline=offline)
     with contextlib.closing(database) if database else contextlib.nullcontext():
@@ -29,7 +31,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
         for name, settings in config.streams.items():
             all_results.append(own := Results(name))
             if (source := local.check_stream(own, config, name, network)) and not offline:
-                streamed = isinstance(settings, SteamCallStream) and settings.follow == "sse"
-                visits.append(remote.RemoteChecks(own, name, source, destination, network).check(streamed=streamed))
+                position = partial(remote.check_position, own, name, source, destination)
+                visits.append(registry.descriptor(settings.source).doctor(source, network, own, position))
         await asyncio.gather(*visits)
     return [check for each in all_results for check in each.checks]

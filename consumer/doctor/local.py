@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from consumer.app import assembly
-from consumer.config import Config, SteamCallStream
+from consumer.config import Config
 from consumer.delivery import effects_for
 from consumer.delivery.target import targets_of
 from consumer.doctor.results import Results
@@ -14,7 +14,7 @@ from consumer.errors import Misconfigured
 from consumer.net.network import Network
 from consumer.ops.status import leftovers_among, leftovers_note, stored_statuses
 from consumer.ports import Source
-from consumer.sources.steamcall.deliveries import read_keys
+from consumer.sources import registry
 from consumer.store import database_of
 from consumer.store.database import Database, NoMirror
 
@@ -81,10 +81,9 @@ def check_stream(results: Results, config: Config, name: str, network: Network) 
         with results.checking("handler"):
             effects_for(config, name)
             results.passed("handler", f"{settings.handler} imports, and takes a batch and a database.")
-    if isinstance(settings, SteamCallStream) and settings.webhook_keys_file:
-        with results.checking("receiver"):
-            read_keys(settings.webhook_keys_file)
-            results.passed("receiver", f"{settings.webhook_keys_file} holds signing keys.")
+    with results.checking("receiver"):
+        if intake := registry.descriptor(settings.source).intake(settings):
+            results.passed("receiver", f"{intake.keys_file} holds signing keys.")
     with results.checking("key"):
         source = assembly.source_of(settings, network)
         results.passed("key", f"{settings.api_key_file or f'${settings.api_key_env}'} holds one key.")

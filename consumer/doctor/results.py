@@ -37,13 +37,13 @@ class Results:
 
     @contextlib.contextmanager
     def checking(self, check: str) -> Iterator[None]:
-        """A problem inside is this check's failure, and the others go on."""
+        """A error inside is this check's failure, and the others go on."""
         try:
             yield
         except (Halt, Blocked) as stop:
             said = explain(self.stream or "", stop.reason, stop.message)
             self.fail(check, said.replace(", and check it with `consumer doctor`", ""))
-        except Retryable as trouble:
-            self.fail(check, f"{trouble.message} Check its URL, the way there, and that it is running.")
-        except ConsumerError as problem:
-            self.fail(check, " ".join(problem.message.split()))
+        except Retryable as error:
+            self.fail(check, f"{error.message} Check its URL, the way there, and that it is running.")
+        except ConsumerError as error:
+            self.fail(check, " ".join(error.message.split()))

@@ -1,51 +1,57 @@
-"""The loop: diagnose, page, apply, commit. Any error ends it, and `supervise` starts it again."""
+"""The loop: diagnose, page, apply, commit. Any error ends it, and `supervise` starts it again from the top.
+
+After the diagnose the stages overlap: while one page is applied, later ones are fetched and earlier ones committed.
+"""
 
 import asyncio
 
 from consumer.base.runtime import forever, monotonic, race
-from consumer.engine.jobs.verify import verify_once
+from consumer.engine.jobs.verify import verify_after_scan
 from consumer.engine.load import load
 from consumer.engine.stream import Stream
+from consumer.ports import Feed
 
 
 async def follow(stream: Stream, *, once: bool) -> None:
-    await stream.diagnose()
+    """Stage 1, diagnose: nothing is fetched until the server has confirmed the stored witness."""
+    open_feed = await stream.diagnose()
     if not stream.progress.loaded:
         await load(stream)
-        await stream.diagnose()
-    if once and stream.progress.verify_due:  # verify compares with a mirror that keeps up
-        await race(verify_once(stream), apply_pages(stream, once=False), commit_regularly(stream))
+        open_feed = await stream.diagnose()
+    if once and stream.progress.verify_due:  # a verify needs a mirror that keeps up until it is done
+        await race(verify_after_scan(stream), page(stream, open_feed(stream, once=False)), commit(stream))
         await stream.reread()
-        await stream.diagnose()
-    await race(apply_pages(stream, once=once), commit_regularly(stream), verify_if_due(stream))
+        open_feed = await stream.diagnose()
+    await race(page(stream, open_feed(stream, once=once)), commit(stream), verify_if_due(stream))
 
 
-async def apply_pages(stream: Stream, *, once: bool) -> None:
-    """The feed fetches each page, reads its records and diagnoses again, ahead of this loop."""
-    feed = stream.source.feed(stream.progress.point, stream, once=once)
-
-    async def apply() -> None:
-        while pages := await feed.confirmed():
-            await stream.apply(pages)
-
-    await race(feed.run(), apply())
+async def page(stream: Stream, feed: Feed) -> None:
+    """Stage 2, page: the feed fetches ahead, and confirms each page's history before it hands the page on."""
+    await race(feed.run(), apply(stream, feed))
 
 
-async def commit_regularly(stream: Stream) -> None:
+async def apply(stream: Stream, feed: Feed) -> None:
+    """Stage 3, apply: the records, their effects and the new witness share one transaction."""
+    while pages := await feed.confirmed():
+        await stream.apply(pages)
+
+
+async def commit(stream: Stream) -> None:
+    """Stage 4, commit: the server's checkpoint, if it keeps one, follows the stored witness."""
     while True:
         await asyncio.sleep(stream.next_commit_at - monotonic())
-        await stream.changed.until(lambda: stream.source.uncommitted(stream.progress.point))
+        await stream.changed.until(stream.uncommitted)
         await stream.commit()
 
 
 async def commit_on_leaving(stream: Stream) -> None:
     await stream.reread()
-    if stream.progress.loaded and stream.source.uncommitted(stream.progress.point):
+    if stream.progress.loaded and stream.uncommitted():
         await stream.diagnose()  # a commit may have been cut off in flight
         await stream.commit()
 
 
 async def verify_if_due(stream: Stream) -> None:
     if stream.progress.verify_due:
-        await verify_once(stream)
+        await verify_after_scan(stream)
     await forever()

@@ -1,4 +1,4 @@
-"""A stream's place in the destination, as coroutines use it."""
+"""The destination and one stream's rows in it, for coroutines: each call runs in an executor's thread."""
 
 import asyncio
 from collections import defaultdict

@@ -54,10 +54,8 @@ class Leases:
         self.taken: set[Lock] = set()
         self.displaced: set[Writer] = set()
         self.timer, self.ticked = StaleTimer(), Condition()
-        self.reachable = True
-        self._executor = destination.runtime.executor(
-            "roster", 2
-        )  # of its own, so that it never queues behind the streams
+        self.error: str | None = None  # why the destination cannot be reached
+        self._executor = destination.runtime.executor("leases", 2)  # so that it never queues behind the streams
         self._reading = asyncio.Lock()
         self._ticks_begun = self._ticks_done = 0
         self._changed: set[str] = set()
@@ -86,20 +84,20 @@ class Leases:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             overdue = asyncio.get_running_loop().call_later(
-                UNANSWERED_SECONDS, self._lose_touch, f"{self.destination.database.label} does not answer."
+                UNANSWERED_SECONDS, self._mark_unreachable, f"{self.destination.database.label} does not answer."
             )
             try:
                 await self._tick()
-            except Retryable as trouble:
-                self._lose_touch(trouble.message)
+            except Retryable as error:
+                self._mark_unreachable(error.message)
             finally:
                 overdue.cancel()
 
-    def _lose_touch(self, cause: str) -> None:
-        if self.reachable:
+    def _mark_unreachable(self, cause: str) -> None:
+        if not self.error:
             log(logging.WARNING, "destination_unreachable", cause)
         # While the destination is away no writer can beat, so that silence counts against none.
-        self.reachable, self.timer = False, StaleTimer()
+        self.error, self.timer = cause, StaleTimer()
 
     async def _tick(self) -> None:
         def read() -> tuple[dict[str, StreamRow], set[Lock], set[Writer]]:
@@ -116,9 +114,9 @@ class Leases:
             self._ticks_begun += 1
             self.rows, self.taken, self.displaced = await self._executor.submit(read)
             self._ticks_done = self._ticks_begun
-        if not self.reachable:
+        if self.error:
             log(logging.INFO, "destination_reachable", f"{self.destination.database.label} answers again.")
-        self.reachable = True
+        self.error = None
         self.ticked.notify()
 
     async def _beat(self) -> None:

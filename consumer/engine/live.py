@@ -5,15 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from consumer.base.logs import log
+from consumer.reasons import State
 from consumer.store.streams import Progress, Report
 
 LEVELS = {
-    "halted": logging.ERROR,
-    "blocked": logging.ERROR,
-    "retrying": logging.WARNING,
-    "waiting": logging.WARNING,
+    State.HALTED: logging.ERROR,
+    State.BLOCKED: logging.ERROR,
+    State.RETRYING: logging.WARNING,
+    State.WAITING: logging.WARNING,
 }
-IN_TOUCH = ("loading", "following")
+WORKING = (State.LOADING, State.FOLLOWING)
 
 
 @dataclass
@@ -21,7 +22,7 @@ class LiveStatus:
     name: str
     source: str = ""
     server: str = ""
-    state: str = "starting"
+    state: State = State.STARTING
     reason: str | None = None
     message: str | None = None
     verified_millis: int | None = None
@@ -34,7 +35,7 @@ class LiveStatus:
     effects: tuple[str, ...] = ()
     on_change: Callable[["LiveStatus"], None] = lambda live: None
 
-    def enter(self, state: str, reason: str | None = None, message: str | None = None) -> None:
+    def enter(self, state: State, reason: str | None = None, message: str | None = None) -> None:
         if (state, reason, message) == (self.state, self.reason, self.message):
             return
         self.state, self.reason, self.message = state, reason, message
@@ -43,8 +44,8 @@ class LiveStatus:
         self.on_change(self)
 
     def report(self) -> Report:
-        """Unknown is not zero: out of touch, there are no figures."""
-        figures = (self.pending, self.lag_seconds) if self.state in IN_TOUCH else (None, None)
+        """Unknown is not zero: a stream that is not working has no figures."""
+        figures = (self.pending, self.lag_seconds) if self.state in WORKING else (None, None)
         return Report(
             self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction, self.effects
         )

@@ -1,4 +1,4 @@
-"""Makes the mirror equal to the source's listing: a first load, and the heart of a reconcile."""
+"""Makes the mirror equal to the source's listing: for a first load, and for a reconcile."""
 
 import logging
 from functools import partial
@@ -32,7 +32,7 @@ async def apply_listing(stream: Stream) -> None:
         await stream.write(partial(apply_part, stream, part))
         stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.destination.now_millis()
         found = part.difference
-        # After trouble, a page's earlier parts are merged again. That must not pass for the trouble's end.
+        # After an error, a page's earlier parts are merged again. That must not reset the backoff.
         if part.ends_page or found.added or found.changed or found.removed:
             stream.advanced()
         if monotonic() - logged_at > LOG_SECONDS:
@@ -78,6 +78,7 @@ def apply_part(stream: Stream, part: Part, transaction: Transaction) -> None:
 
 
 def end_scan(stream: Stream, transaction: Transaction) -> None:
-    """No event vouches for a scan's rows, so the worker owes them one verify."""
-    transaction.update(scan=None, loaded=True, verify_due=stream.source.scan_needs_verify, verify_resume=None)
+    """No event vouches for a scan's rows, so one verify follows it."""
+    verify_due = stream.verifier is not None and stream.verifier.scan_needs_verify
+    transaction.update(scan=None, loaded=True, verify_due=verify_due, verify_resume=None)
     transaction.extend_trail()

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, race
+from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
 from consumer.engine.merge import Difference, merge
 from consumer.engine.stream import Stream
-from consumer.model import ScanPage
+from consumer.model import Record, ScanPage
+from consumer.ports import Verifiable
 from consumer.store.records import Records
 from consumer.store.scratch import IdSet
 
@@ -71,25 +72,31 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
 
 
 async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]:
-    """A listing that is never complete may leave out our unfinished records, so those are read singly."""
-    source, before_last, listed = stream.source, resume, IdSet()
-    async for page in source.scan(resume):
-        if not page.complete:
-            listed.add([record.record_id for record in page.records])
-        after, done = "", bool(page.resume or page.complete)
-        while not done:
-            texts, done = await stream.records(partial(Records.between, after=after, through=None))
-            ids = [
-                key
-                for key, text in texts.items()
-                if not (listed.has_any([key]) or source.comparable(source.parse(text)))
-            ]
-            after = max(texts, default="")
-            if ids:
-                found = (await source.read(ids)).records.values()
-                yield ScanPage(page.witness, before_last, [record for record in found if record])
+    """The source's pages. An incomplete listing may leave out our unfinished records, so those are read by id."""
+    before_last, listed = resume, IdSet()
+    async for page in stream.source.scan(resume):
+        if stream.verifier and not page.complete:
+            await off_loop(stream.destination.runtime, partial(listed.add, [it.record_id for it in page.records]))
+            if not page.resume:
+                async for records in unlisted_records(stream, stream.verifier, listed):
+                    yield ScanPage(page.witness, before_last, records)
         before_last = page.resume
         yield page
+
+
+async def unlisted_records(stream: Stream, verifier: Verifiable, listed: IdSet) -> AsyncIterator[list[Record]]:
+    after, done = "", False
+
+    def next_ids(mirror: Records) -> list[str]:
+        nonlocal after, done
+        texts, done = mirror.between(after, None)
+        after = max(texts, default="")
+        unlisted = (key for key in texts if not listed.has_any([key]))
+        return [key for key in unlisted if not verifier.comparable(stream.source.parse(texts[key]))]
+
+    while not done:
+        if ids := await stream.records(next_ids):
+            yield [record for record in (await verifier.read(ids)).records.values() if record]
 
 
 def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:

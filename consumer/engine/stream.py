@@ -1,50 +1,59 @@
-"""A seat in the destination joined to its source: what every job on one stream works with."""
+"""A stream's handle on the destination, joined to its source: what every job on one stream works with."""
 
 from collections.abc import Callable, Sequence
 
-from consumer.base.runtime import monotonic
+from consumer.base.backoff import Backoff
+from consumer.base.runtime import monotonic, off_loop
 from consumer.engine.handle import Destination, StreamHandle
-from consumer.engine.live import IN_TOUCH
+from consumer.engine.live import WORKING
 from consumer.errors import Halt
 from consumer.model import Verdict
-from consumer.ports import Confirmed, Source
-from consumer.reasons import explain
+from consumer.ports import Checkpointed, Confirmed, OpenFeed, Source, Verifiable
+from consumer.reasons import State, explain
+from consumer.sources import registry
 from consumer.store.transaction import Effect, Transaction
 
 
 class Stream(StreamHandle):
-    def __init__(
-        self,
-        destination: Destination,
-        name: str,
-        source: Source,
-        effects: Sequence[Effect] = (),
-        commit_seconds: float = 1,
-    ) -> None:
+    def __init__(self, destination: Destination, name: str, source: Source, effects: Sequence[Effect] = ()) -> None:
         super().__init__(destination, name, effects)
-        self.source, self.commit_seconds = source, commit_seconds
+        self.source, self.descriptor = source, registry.descriptor(source.kind)
+        self.checkpoint = source if isinstance(source, Checkpointed) else None
+        self.verifier = source if isinstance(source, Verifiable) else None
         self.live.source, self.live.server = source.kind, source.server
-        self.advances = 0  # counts what shows that a trouble has passed
+        self.advances = 0  # counts successes that show an error to be over, and so reset the backoff
         self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck
         self.next_commit_at = 0.0
         self.on_scan: Callable[[float | None], None] = lambda fraction: None
 
+    def backoff(self) -> Backoff:
+        return Backoff(self.destination.runtime.random, lambda: self.advances)
+
+    async def key_changed(self) -> bool:
+        return await off_loop(self.destination.runtime, self.source.key.changed)
+
+    def uncommitted(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.uncommitted(self.progress.point)
+
     def require_binding(self) -> None:
         self.progress.require_binding(self.source.binding)
 
-    async def diagnose(self) -> None:
+    async def diagnose(self) -> OpenFeed:
+        """Raises unless the server's history holds the stored witness."""
         self.require_binding()
-        self.verified(await self.source.check(self.progress.point))
+        verdict, open_feed = await self.source.diagnose(self.progress.point)
+        self.diagnosed(verdict)
+        return open_feed
 
-    def verified(self, verdict: Verdict) -> None:
+    def diagnosed(self, verdict: Verdict) -> None:
         live, was = self.live, self.live.pending
         live.verified_millis = self.destination.now_millis()
         live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
-        # After trouble a clean diagnose is not enough: the state holds until something gets done.
-        if verdict.idle and (live.state in IN_TOUCH or not self.source.uncommitted(self.progress.point)):
+        # After an error a clean diagnose is not enough: the state holds until something gets done.
+        if verdict.idle and (live.state in WORKING or not self.uncommitted()):
             self.advances += 1
             self._enter_working_state()
-        elif live.state in ("starting", "waiting"):
+        elif live.state in (State.STARTING, State.WAITING):
             self._enter_working_state()
         if live.pending != was:
             live.on_change(live)
@@ -61,9 +70,9 @@ class Stream(StreamHandle):
 
     async def commit(self) -> None:
         """The witness is durable by now, so the server's checkpoint never passes it."""
-        if self.source.uncommitted(self.progress.point):
-            self.next_commit_at = monotonic() + self.commit_seconds
-            receipt = await self.source.commit(self.progress.point)
+        if self.checkpoint and self.uncommitted():
+            self.next_commit_at = monotonic() + self.checkpoint.commit_seconds
+            receipt = await self.checkpoint.commit(self.progress.point)
             await self.write(lambda transaction: transaction.update(receipt=receipt))
             self.live.commits += 1
 
@@ -73,9 +82,9 @@ class Stream(StreamHandle):
         def store(transaction: Transaction) -> None:
             transaction.halt(halt.reason, message, needs_reconcile=halt.needs_reconcile)
 
-        self.live.enter("halted", halt.reason, message)
+        self.live.enter(State.HALTED, halt.reason, message)
         await self.write(store)
 
     def _enter_working_state(self) -> None:
         if not self.progress.halt:
-            self.live.enter("following" if self.progress.loaded else "loading")
+            self.live.enter(State.FOLLOWING if self.progress.loaded else State.LOADING)

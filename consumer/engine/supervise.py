@@ -1,4 +1,4 @@
-"""A stream's life in the daemon: wait to be its writer, follow through trouble, halt or let go."""
+"""A stream's life in the daemon: wait to be its writer, follow through errors, halt or let go."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from consumer.engine.follow import commit_on_leaving, follow
 from consumer.engine.leases import Leases
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, ConsumerError, Fenced, Halt, Misconfigured, Refetch, Retryable, Waiting
-from consumer.reasons import ACTIVATE, explain
+from consumer.reasons import ACTIVATE, Reason, State, explain
 from consumer.store import streams
 from consumer.store.database import Sql
 from consumer.store.streams import Progress, StreamRow
@@ -31,12 +31,12 @@ async def supervise(stream: Stream, leases: Leases, *, once: bool) -> None:
                 await race(keep_following(stream, once=once), until_displaced(stream, leases))
                 return
             except Fenced:
-                await leave(stream, "standby")
-            if once and stream.live.state == "halted":
+                await leave(stream, State.STANDBY)
+            if once and stream.live.state == State.HALTED:
                 return
             await leases.next_tick()
     finally:
-        await leave(stream, "stopped")  # a claim that was under way may have landed, too
+        await leave(stream, State.STOPPED)  # a claim that was under way may have landed, too
 
 
 async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
@@ -44,17 +44,17 @@ async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
         row = leases.rows.get(stream.name)
         if row is None:
             stream.live.progress = Progress()
-            stream.live.enter("stopped", None, "It is gone from the destination. Remove it from the config.")
+            stream.live.enter(State.STOPPED, None, "It is gone from the destination. Remove it from the config.")
         elif row.halted:
             show_stored(stream, row)
         else:
             with contextlib.suppress(Retryable):
                 if await try_claim(stream, row, leases, once=once):
-                    stream.live.enter("starting")
+                    stream.live.enter(State.STARTING)
                     return True
             stream.adopt(row)
-            stream.live.enter("standby")
-        if once and stream.live.state != "standby":
+            stream.live.enter(State.STANDBY)
+        if once and stream.live.state != State.STANDBY:
             return False
         await leases.next_tick()
 
@@ -62,7 +62,7 @@ async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
 def show_stored(stream: Stream, row: StreamRow) -> None:
     stream.adopt(row)
     if halt := stream.progress.halt:
-        stream.live.enter("halted", halt.reason, halt.message)
+        stream.live.enter(State.HALTED, halt.reason, halt.message)
 
 
 async def try_claim(stream: Stream, row: StreamRow, leases: Leases, *, once: bool) -> bool:
@@ -88,7 +88,7 @@ async def until_displaced(stream: Stream, leases: Leases) -> None:
 
 
 async def keep_following(stream: Stream, *, once: bool) -> None:
-    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    backoff = stream.backoff()
     overdue: Halt | None = None
     first = True
     while True:
@@ -96,24 +96,24 @@ async def keep_following(stream: Stream, *, once: bool) -> None:
             await prepare(stream, first=first, overdue=overdue)
             await follow(stream, once=once)
             await commit_on_leaving(stream)
-            stream.live.enter("stopped", None, "It has caught up.")
+            stream.live.enter(State.STOPPED, None, "It has caught up.")
             return
         except Halt as halt:
             await store_halt(stream, halt, backoff)
             raise Fenced("A halted stream has no writer, so that `reconcile` can be one.") from None
-        except Retryable as trouble:
-            seconds = backoff.after(trouble)
-            if trouble.halt_as and backoff.exhausted(trouble):
-                overdue = Halt(trouble.halt_as, trouble.message)
-            await back_off(stream, trouble, seconds)
+        except Retryable as error:
+            seconds = backoff.after(error)
+            if error.halt_as and backoff.exhausted(error):
+                overdue = Halt(error.halt_as, error.message)
+            await back_off(stream, error, seconds)
         except Waiting as waiting:
-            stream.live.enter("waiting", None, f"{waiting.message} {ACTIVATE.format(stream=stream.name)}")
+            stream.live.enter(State.WAITING, None, f"{waiting.message} {ACTIVATE.format(stream=stream.name)}")
             if once:
                 return
             await asyncio.sleep(WAITING_SECONDS)
         except Blocked as blocked:
-            stream.live.enter("blocked", blocked.reason, explain(stream.name, blocked.reason, blocked.message))
-            if once and blocked.reason != "outbox_full" and not stream.source.key_changed():
+            stream.live.enter(State.BLOCKED, blocked.reason, explain(stream.name, blocked.reason, blocked.message))
+            if once and blocked.reason != Reason.OUTBOX_FULL and not await stream.key_changed():
                 return
             await until_unblocked(stream, blocked)
         first = False
@@ -127,7 +127,7 @@ async def prepare(stream: Stream, *, first: bool, overdue: Halt | None) -> None:
     if not first:
         await stream.reread()
     if overdue:
-        await stream.diagnose()  # lost history would explain the trouble, and takes precedence
+        await stream.diagnose()  # lost history would explain the error, and takes precedence
         raise overdue
     if stream.effects:
         stream.require_binding()
@@ -143,28 +143,28 @@ async def store_halt(stream: Stream, halt: Halt, backoff: Backoff) -> None:
     await persist(store, backoff, math.inf)
 
 
-async def back_off(stream: Stream, trouble: Retryable, seconds: float) -> None:
-    if isinstance(trouble, Refetch) and not seconds:
-        log(logging.INFO, "discarded", f"{trouble.message} Fetching again.", stream=stream.name)
+async def back_off(stream: Stream, error: Retryable, seconds: float) -> None:
+    if isinstance(error, Refetch) and not seconds:
+        log(logging.INFO, "discarded", f"{error.message} Fetching again.", stream=stream.name)
     else:
-        stream.live.enter("retrying", None, trouble.message)
+        stream.live.enter(State.RETRYING, None, error.message)
     await asyncio.sleep(seconds)
 
 
 async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
     deadline = monotonic() + (math.inf if blocked.retry_after is None else blocked.retry_after)
-    while monotonic() < deadline and not stream.source.key_changed():
+    while monotonic() < deadline and not await stream.key_changed():
         await asyncio.sleep(KEY_POLL_SECONDS)
 
 
-async def leave(stream: Stream, state: str) -> None:
+async def leave(stream: Stream, state: State) -> None:
     try:
-        if stream.live.state == "following":
+        if stream.live.state == State.FOLLOWING:
             with contextlib.suppress(ConsumerError, TimeoutError):  # the next writer commits it instead
                 async with asyncio.timeout(LEAVING_SECONDS):
                     await commit_on_leaving(stream)
     finally:
-        if stream.live.state not in ("halted", "blocked", "waiting", "stopped"):
+        if stream.live.state not in (State.HALTED, State.BLOCKED, State.WAITING, State.STOPPED):
             stream.live.enter(state)
         with contextlib.suppress(Retryable, Misconfigured):
             await stream.release()

@@ -9,6 +9,7 @@ from consumer.base.runtime import monotonic
 from consumer.engine.handle import StreamHandle
 from consumer.engine.leases import StaleTimer
 from consumer.errors import ConsumerError, Retryable
+from consumer.reasons import State
 from consumer.store import streams
 
 POLL_SECONDS = 0.2
@@ -21,7 +22,7 @@ async def takeover(handle: StreamHandle) -> AsyncIterator[None]:
         await take(handle)
         yield
     finally:
-        handle.live.state, handle.live.reason, handle.live.message = "stopped", None, None
+        handle.live.state, handle.live.reason, handle.live.message = State.STOPPED, None, None
         with contextlib.suppress(Retryable):  # the lock dies with this process anyway
             await handle.release()
 

@@ -10,10 +10,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from consumer.base.runtime import Runtime
 from consumer.delivery.dispatcher import Queue
 from consumer.engine.live import LiveStatus
-from consumer.model import STATES
 from consumer.ops.samples import Samples
 from consumer.ops.worker import Worker
-from consumer.reasons import HISTORY_WINDOW_SECONDS
+from consumer.reasons import STATES
+from consumer.sources import registry
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 REQUEST_BUCKETS_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30)
@@ -117,9 +117,9 @@ def stream_figures(live: LiveStatus) -> Iterator[Figure]:
     yield "load_progress_ratio", stream, 1 if progress.loaded else report.load_fraction
     yield "records", stream, progress.records
     yield "epoch", stream, progress.epoch
-    if live.source in HISTORY_WINDOW_SECONDS:
+    if window := registry.descriptor(live.source).history_window_seconds:
         yield "coverage_gaps", stream, progress.gaps
-        yield "history_window_seconds", stream, HISTORY_WINDOW_SECONDS[live.source]
+        yield "history_window_seconds", stream, window
 
 
 def queue_figures(queue: Queue, now: float) -> Iterator[Figure]:

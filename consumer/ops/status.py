@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from consumer.base.text import listed, timestamp
-from consumer.model import STATES
-from consumer.reasons import LIMITS
+from consumer.reasons import STATES
+from consumer.sources import registry
 from consumer.store import database_of, streams
 from consumer.store.database import NoMirror, Sql
 from consumer.store.streams import Progress, Report
@@ -38,7 +38,7 @@ def status(name: str, source: str, report: Report, progress: Progress) -> dict[s
         "load_fraction": report.load_fraction,
         "verify_due": progress.verify_due,
         "coverage_gaps": progress.gaps,
-        "limits": LIMITS.get(source, []),
+        "limits": list(registry.descriptor(source).limits) if source in registry.NAMES else [],
     }
 
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from consumer.delivery.dispatcher import Queue
 from consumer.engine.live import LiveStatus
-from consumer.model import STATES
+from consumer.reasons import STATES
 
 
 class Worker(Protocol):

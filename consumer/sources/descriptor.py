@@ -1,12 +1,66 @@
 """What the rest of the program may know about a kind of source."""
 
-from typing import Generic, TypeVar
+from __future__ import annotations
 
-from consumer.ports import View
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-S = TypeVar("S")
+from consumer.base.secrets import Key
+from consumer.ports import Intake, Journal, Source, View
+from consumer.reasons import Reason
+
+if TYPE_CHECKING:
+    from consumer.config.settings import BaseStream
+    from consumer.doctor.results import Results
+    from consumer.net.network import Endpoint, Network
+
+Settings = TypeVar("Settings", bound="BaseStream")
+Opened = TypeVar("Opened", bound=Source)
+Table = dict[str, Any]
+Asked = Mapping[str, str | None]
+"""The scope options of `init`."""
 
 
-class Descriptor(Generic[S]):
+class Descriptor(ABC, Generic[Settings, Opened]):
+    """Each source's package has one, named DESCRIPTOR.
+
+    The reader of a mirror loads it too, so a method imports what it needs only when it is called.
+    """
+
     view: View
     complete_listing = False  # whether a record that a scan does not list is gone
+    searchable = False  # whether its records have text
+    limits: Sequence[str] = ()  # what it can never cover, as sentences
+    history_window_seconds: int | None = None  # how far back its listing goes
+    halts_needing_dry_run: Collection[Reason] = (Reason.PROTOCOL_VIOLATION,)  # a clean diagnose does not clear these
+    halts_barring_reconcile: Collection[Reason] = ()
+
+    @abstractmethod
+    def settings(self) -> type[Settings]: ...
+
+    @abstractmethod
+    def factory(self) -> Callable[[Settings, Endpoint, Key, Network], Opened]: ...
+
+    def open(self, settings: Settings, network: Network, key: Key | None = None) -> Opened:
+        """Reads the files that the settings name, and sends nothing."""
+        key, endpoint = key or Key(settings.api_key_file, settings.api_key_env), settings.endpoint()
+        network.connect(endpoint).close()  # shows a bad ca_file now
+        return self.factory()(settings, endpoint, key, network)
+
+    async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+        """For `init`: each stream's settings, with words to name it by. `reach` has those that lead to the server."""
+        return [(self.view.name, reach)]
+
+    async def doctor(
+        self, source: Opened, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Makes the source's own checks of its server, around the one that all sources share."""
+        await check_position()
+
+    def journal(self, settings: Settings, network: Network, key: Key | None) -> Journal | None:
+        return None
+
+    def intake(self, settings: Settings) -> Intake | None:
+        """For a stream that takes pushed events. It reads the signing keys."""
+        return None

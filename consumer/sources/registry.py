@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from consumer.ports import Source
 from consumer.sources.descriptor import Descriptor
 
 PACKAGES = {
@@ -12,6 +13,6 @@ PACKAGES = {
 NAMES = PACKAGES.keys()
 
 
-def descriptor(name: str) -> Descriptor[Any]:
-    found: Descriptor[Any] = import_module(PACKAGES[name]).DESCRIPTOR
+def descriptor(name: str) -> Descriptor[Any, Source]:
+    found: Descriptor[Any, Source] = import_module(PACKAGES[name]).DESCRIPTOR
     return found

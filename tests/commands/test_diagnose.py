@@ -76,7 +76,7 @@ def test_the_trail_is_dense_lately_and_grows_only_with_the_logarithm(tmp_path):
 
 def test_it_says_that_only_reconcile_clears_drift(world):
     halted(world, "drift_found")
-    assert "only `reconcile` clears it" in world.run("diagnose", STREAM, code=3).out
+    assert "only `reconcile` clears this halt" in world.run("diagnose", STREAM, code=3).out
 
 
 def test_a_refused_key_is_reported_as_blocked(world):

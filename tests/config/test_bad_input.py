@@ -18,7 +18,8 @@ def refused(world, *said, code=2):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [(None, "`consumer init`"), ("[destination", "not valid TOML"), ("", "destination is missing")]
+    ("text", "said"),
+    [(None, "`consumer init --help`"), ("[destination", "not valid TOML"), ("", "destination is missing")],
 )
 def test_a_config_that_is_missing_or_malformed(tmp_path, text, said):
     if text is not None:

@@ -12,18 +12,20 @@ from consumer.config import load, loading, settings
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import budget as guest
 from consumer.sources.qilbeedb import feed
+from consumer.sources.qilbeedb.settings import QilbeeStream, Scope
 from consumer.sources.steamcall import deliveries, sse
+from consumer.sources.steamcall.settings import SteamCallStream
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text()
 STREAM, CONNECTION = "`[streams.NAME]`", "Connection settings"
 HEADINGS = {
-    settings.Destination: ["`[destination]`"],
+    settings.DestinationSettings: ["`[destination]`"],
     settings.Ops: ["`[ops]`"],
     settings.Receiver: ["`[receiver]`"],
-    settings.Scope: ["QilbeeDB scopes"],
-    settings.QilbeeStream: [STREAM, "QilbeeDB streams", CONNECTION],
-    settings.SteamCallStream: [STREAM, "SteamCall streams", CONNECTION],
+    Scope: ["QilbeeDB scopes"],
+    QilbeeStream: [STREAM, "QilbeeDB streams", CONNECTION],
+    SteamCallStream: [STREAM, "SteamCall streams", CONNECTION],
     settings.WebhookSettings: ["`[webhooks.NAME]`", CONNECTION],
 }
 

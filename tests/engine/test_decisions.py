@@ -14,7 +14,7 @@ from consumer.engine.merge import merge
 from consumer.errors import Halt
 from consumer.model import Record
 from consumer.sources.qilbeedb.checks import check_diagnostics, check_listing, check_page
-from consumer.sources.qilbeedb.verdict import judge
+from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import ChangesPage, Checkpoint, Cursor, Diagnostics, Entry, Event, Position
 
 JOURNAL, GENERATION = str(uuid.UUID(int=1)), str(uuid.UUID(int=2))
@@ -133,5 +133,5 @@ def test_the_verdict_is_the_first_rule_that_matches(witness, checkpoint, receipt
         and receipt
         and (checkpoint.revision > receipt.revision and at < receipt.cursor.sequence),
     }
-    halt = judge(seen, position, receipt)
+    halt = halt_for(seen, position, receipt)
     assert (halt and halt.reason) == next((reason for reason, matches in rules.items() if matches), None)

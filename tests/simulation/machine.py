@@ -50,6 +50,8 @@ class Machine:
         return START + self.world.loop.time() + self.world.our_skew
 
     def executor(self, name, width):
+        if name == "files":
+            return Immediate()
         return self._executors.setdefault(name, Executor(self, width))
 
     def kill(self):
@@ -68,6 +70,13 @@ class Machine:
     def pause(self):
         slow = self.world.faulty and self.random.random() < self.world.slowness
         return self.random.uniform(0.2, 5) if slow else self.random.expovariate(1 / self.world.latency)
+
+
+class Immediate:
+    """For key files and scratch sets, which no fault touches."""
+
+    async def submit(self, job):
+        return job()
 
 
 class Executor:

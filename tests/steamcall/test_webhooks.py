@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from consumer.errors import Misconfigured
+from consumer.errors import InvalidDelivery, Misconfigured
 from consumer.sandbox.steamcall.history import Event
 from consumer.sandbox.steamcall.webhooks import signed_headers
-from consumer.sources.steamcall.deliveries import Invalid, accept, read_keys
+from consumer.sources.steamcall.deliveries import accept, read_keys
 from tests.support import eventually, free_port
 
 KEY_ID, SECRET, SENT_AT = "whk_" + "e" * 32, "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc", 1798884006
@@ -66,7 +66,7 @@ def test_the_published_vector_is_accepted(offset):
     ids=range(15),
 )
 def test_a_bad_or_stale_delivery_is_refused(spoiled):
-    with pytest.raises(Invalid):
+    with pytest.raises(InvalidDelivery):
         accepted(**spoiled)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from consumer.engine.handle import StreamHandle
 from consumer.engine.takeover import takeover
-from consumer.reasons import explain
+from consumer.reasons import Reason, explain
 from consumer.store.database import Sql
 from consumer.store.schema import OWNED_TABLES
 from consumer.store.streams import StreamRow
@@ -22,7 +22,9 @@ def holdings(sql: Sql, row: StreamRow) -> dict[str, int]:
 async def drop(handle: StreamHandle, on_progress: Callable[[float | None], None]) -> None:
     def begin(transaction: Transaction) -> None:
         transaction.update(loaded=False, scan=None)
-        transaction.halt("dropping", explain(handle.name, "dropping", "A drop has begun."), needs_reconcile=True)
+        transaction.halt(
+            Reason.DROPPING, explain(handle.name, Reason.DROPPING, "A drop has begun."), needs_reconcile=True
+        )
 
     def finish(transaction: Transaction) -> None:
         for table in OWNED_TABLES:

@@ -1,8 +1,11 @@
 """The differences that a plan or a verify has found: all are counted, and a few are kept to show."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from consumer.engine.scan import Part, scan
+from consumer.engine.stream import Stream
 from consumer.model import Gap, Record
 
 KINDS = ("added", "changed", "removed")
@@ -19,7 +22,7 @@ class Findings:
     gaps: dict[Gap, None] = field(default_factory=dict)
     compared: int = 0
     left_out: int = 0  # they differ, but events not yet applied may explain it
-    unchecked: int = 0  # the feed owes the mirror nothing for them yet
+    unchecked: int = 0  # no event announces their present state
 
     @property
     def total(self) -> int:
@@ -44,6 +47,22 @@ class Findings:
     def as_json(self) -> dict[str, Any]:
         gaps = [gap.as_json() for gap in self.gaps]
         return {**self.counts, "compared": self.compared, "samples": self.samples, "coverage_gaps": gaps}
+
+
+class ResumableFindings:
+    """Findings that count only together with a scan position, so that a retry counts nothing twice."""
+
+    def __init__(self, resume: str | None = None) -> None:
+        self.resume, self.saved, self.pending = resume, Findings(), Findings()
+
+    def save(self, resume: str | None) -> None:
+        self.saved.absorb(self.pending)
+        self.resume, self.pending = resume, Findings()
+
+    async def scan(self, stream: Stream, take: Callable[[Part], Awaitable[None]]) -> None:
+        """Goes on from the last save."""
+        self.pending = Findings()
+        await scan(stream, self.resume, take)
 
 
 def brief(record: Record | None) -> dict[str, Any] | None:

@@ -6,16 +6,17 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from consumer.base.backoff import Backoff, persist
-from consumer.engine.jobs.diagnose import examine
-from consumer.engine.jobs.findings import Findings
+from consumer.base.backoff import persist
+from consumer.engine.jobs.diagnose import find_halt
+from consumer.engine.jobs.findings import Findings, ResumableFindings
 from consumer.engine.jobs.verify import verify
 from consumer.engine.load import apply_listing, end_scan
-from consumer.engine.scan import Part, scan
+from consumer.engine.scan import Part
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
 from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt, Misconfigured
-from consumer.model import Gap, Step, Witness
+from consumer.model import Step, Witness
+from consumer.reasons import Reason
 from consumer.store import history
 from consumer.store.streams import Scanning, StreamRow
 from consumer.store.transaction import Transaction
@@ -24,39 +25,32 @@ STARTS_MAX = 3
 
 
 async def plan(stream: Stream) -> Findings:
-    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
-    findings, pending, resume = Findings(), Findings(), None
+    """What a reconcile would change. It writes nothing."""
+    backoff, findings = stream.backoff(), ResumableFindings()
 
     async def count(part: Part) -> None:
-        nonlocal pending, resume
-        found = part.difference
+        found, pending = part.difference, findings.pending
         theirs = {record.record_id: record for record in found.added + found.changed}
         ids = {kind: [r.record_id for r in getattr(found, kind)] for kind in ("added", "changed")}
         for kind, keys in (ids | {"removed": found.removed}).items():
             pending.counts[kind] += len(keys)
-            if shown := keys[: findings.room(kind)]:
+            if shown := keys[: findings.saved.room(kind)]:
                 ours = await stream.look(lambda mirror: mirror.texts(shown))
                 for key in shown:
                     pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
         pending.compared += len(theirs) + len(found.same)
         pending.gaps.update(dict.fromkeys(part.page.gaps))
         if part.ends_page:
-            findings.absorb(pending)
-            pending, resume = Findings(), part.page.resume
-
-    async def go_on() -> None:
-        nonlocal pending
-        pending = Findings()
-        await scan(stream, resume, count)
+            findings.save(part.page.resume)
 
     await persist(partial(cause_of, stream), backoff)
-    await persist(go_on, backoff)
-    return findings
+    await persist(partial(findings.scan, stream, count), backoff)
+    return findings.saved
 
 
 async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()) -> dict[str, Any]:
     """Returns the history's entry for it. Repeated on a mirror that is right, it changes nothing."""
-    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    backoff = stream.backoff()
     require_effects(stream, await stream.stored(), without)
     drifted = await drifted_since(stream, evidence)
     async with takeover(stream):
@@ -65,7 +59,7 @@ async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()
         if not (found or stream.progress.halt or drifted) and last.get("evidence") == evidence:
             return last | {"already_done": True}
         if not stream.progress.halt:
-            await stream.halt(found or Halt("reconciling", "An operator has begun a reconcile."))
+            await stream.halt(found or Halt(Reason.RECONCILING, "An operator has begun a reconcile."))
         await stream.write(partial(begin, evidence, found))
         for _ in range(STARTS_MAX):
             try:
@@ -88,7 +82,7 @@ def require_effects(stream: Stream, row: StreamRow, without: Collection[str]) ->
 
 async def drifted_since(stream: Stream, evidence: str) -> bool:
     """Whether a repair with this evidence has finished, and the mirror differs all the same."""
-    if stream.progress.halt or (await last_entry(stream)).get("evidence") != evidence:
+    if stream.progress.halt or not stream.verifier or (await last_entry(stream)).get("evidence") != evidence:
         return False
     try:
         return any((await verify(stream)).counts.values())
@@ -97,9 +91,10 @@ async def drifted_since(stream: Stream, evidence: str) -> bool:
 
 
 async def cause_of(stream: Stream) -> Halt | None:
-    found = await examine(stream)
+    """What a diagnose finds now. Raises if a reconcile cannot begin."""
+    found = await find_halt(stream)
     for halt in (found, stream.progress.halt):
-        if halt and halt.reason in ("storage_inconsistency", "dropping"):
+        if halt and halt.reason in (*stream.descriptor.halts_barring_reconcile, Reason.DROPPING):
             raise Halt(halt.reason, f"{stream.name} cannot be reconciled while it has this halt.")
     await anext(stream.source.scan(None))  # refuses an inactive journal
     return found
@@ -127,15 +122,11 @@ async def repair(stream: Stream) -> None:
         return
     if stream.progress.scan.command is None:
         await apply_listing(stream)
-    scanning, witness = stream.progress.scan, Witness(stream.progress.witness or "")
+    scanning, witness = stream.progress.scan, stream.progress.point.require_witness()
     if not await stream.source.holds(witness):
         raise Diverged("The server's history changed during the reconcile.")
-    command, gaps = scanning.command, list[Gap]()
-    if command is None:
-        command, gaps = await stream.source.recovery(scanning.lost, witness, scanning.evidence)
-        if command:
-            await stream.write(partial(Transaction.update_scan, command=command))
-    receipt, shown = await stream.source.recover(command) if command else (None, None)
+    receipt, shown = await move_checkpoint(stream, scanning, witness)
+    gaps = stream.source.gaps_between(scanning.lost.witness, witness) if scanning.lost.witness else []
 
     def finish(transaction: Transaction) -> None:
         transaction.apply(Step(gaps=gaps))
@@ -152,3 +143,13 @@ async def repair(stream: Stream) -> None:
         transaction.announce("reconciled", **detail, **asdict(scanning.counts))
 
     await stream.write(finish)
+
+
+async def move_checkpoint(stream: Stream, scanning: Scanning, witness: Witness) -> tuple[str | None, object]:
+    """Stores the command before sending it, so that a kill cannot lead to a second one."""
+    if stream.checkpoint is None:
+        return None, None
+    if (command := scanning.command) is None:
+        command = await stream.checkpoint.recovery_command(witness, scanning.evidence)
+        await stream.write(partial(Transaction.update_scan, command=command))
+    return await stream.checkpoint.recover(command)

@@ -4,14 +4,14 @@ from functools import partial
 
 from consumer.base.backoff import Backoff, persist
 from consumer.base.runtime import race
+from consumer.engine.jobs.diagnose import NEEDS_RECONCILE
 from consumer.engine.scan import listing
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
 from consumer.errors import Halt, Retryable
-from consumer.ports import ResumePoint
+from consumer.ports import OpenFeed, ResumePoint
+from consumer.reasons import Reason
 from consumer.store.transaction import Transaction
-
-SEEN_PAST_DIAGNOSE = ("protocol_violation", "storage_inconsistency")
 
 
 async def resume(stream: Stream) -> str | None:
@@ -19,14 +19,14 @@ async def resume(stream: Stream) -> str | None:
     async with takeover(stream):
         halt, scan = stream.progress.halt, stream.progress.scan
         if scan and scan.purpose == "reconcile":
-            raise Halt("reconciling", "A reconcile has begun, so the mirror is half repaired.")
+            raise Halt(Reason.RECONCILING, "A reconcile has begun, so the mirror is half repaired.")
         if halt and halt.needs_reconcile:
-            raise Halt(halt.reason, "A diagnose cannot see this halt's cause, so `resume` cannot clear it.")
+            raise Halt(halt.reason, NEEDS_RECONCILE)
         try:
-            point = await persist(partial(check, stream), Backoff(stream.destination.runtime.random))
-        except Retryable as trouble:
-            if halt and trouble.halt_as:
-                raise Halt(halt.reason, trouble.message) from None
+            point = await persist(partial(require_cause_gone, stream), Backoff(stream.destination.runtime.random))
+        except Retryable as error:
+            if halt and error.halt_as:
+                raise Halt(halt.reason, error.message) from None
             raise
         except Halt as found:
             if not halt or halt.reason != found.reason:
@@ -42,26 +42,27 @@ async def resume(stream: Stream) -> str | None:
         return halt.reason if halt else None
 
 
-async def check(stream: Stream) -> ResumePoint:
+async def require_cause_gone(stream: Stream) -> ResumePoint:
+    """Returns the point to go on from."""
     stream.require_binding()
-    source, point, halt = stream.source, stream.progress.point, stream.progress.halt
-    if halt and halt.reason == "checkpoint_rewound":
-        point = await source.accept_rewind(point)
-    await source.check(point)
-    if halt and halt.reason in SEEN_PAST_DIAGNOSE:
-        return await rehearse(stream, point)
+    point, reason = stream.progress.point, stream.progress.halt and stream.progress.halt.reason
+    if stream.checkpoint and reason == Reason.CHECKPOINT_REWOUND:
+        point = await stream.checkpoint.accept_rewind(point)
+    diagnosis = await stream.source.diagnose(point)
+    if reason in stream.descriptor.halts_needing_dry_run:
+        return await dry_run(stream, point, diagnosis.open_feed)
     return point
 
 
-async def rehearse(stream: Stream, point: ResumePoint) -> ResumePoint:
+async def dry_run(stream: Stream, point: ResumePoint, open_feed: OpenFeed) -> ResumePoint:
     """Makes the worker's next requests, and applies nothing."""
-    progress, source = stream.progress, stream.source
+    progress = stream.progress
     if not progress.loaded or progress.verify_due:
         async for page in listing(stream, progress.scan.resume if progress.scan else progress.verify_resume):
             if page.complete or page.records:
                 break
     if not progress.loaded:
         return point
-    feed = source.feed(point, stream, once=True)
+    feed = open_feed(stream, once=True)
     await race(feed.run(), feed.confirmed())
-    return ResumePoint(point.witness, await source.commit(point))
+    return ResumePoint(point.witness, await stream.checkpoint.commit(point) if stream.checkpoint else None)

@@ -11,13 +11,14 @@ from functools import partial
 
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import monotonic
+from consumer.base.runtime import monotonic, off_loop
 from consumer.engine.jobs.diagnose import require_healthy
-from consumer.engine.jobs.findings import Findings
-from consumer.engine.scan import Part, scan
+from consumer.engine.jobs.findings import Findings, ResumableFindings
+from consumer.engine.scan import Part
 from consumer.engine.stream import Stream
-from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
+from consumer.errors import ConsumerError, Diverged, Halt, Misconfigured, Refetch, Retryable
 from consumer.model import Reading, StoredRow, Witness, same_content
+from consumer.reasons import Reason, State
 from consumer.store import derived, streams
 from consumer.store.records import Records
 from consumer.store.scratch import IdSet
@@ -33,7 +34,7 @@ HORIZON_CHECK_SECONDS = 2
 
 async def verify(stream: Stream) -> Findings:
     """For the command, which writes nothing."""
-    backoff = Backoff(stream.destination.runtime.random, lambda: stream.advances)
+    backoff = stream.backoff()
     await persist(partial(require_healthy, stream), backoff)
     if not stream.progress.loaded:
         raise ConsumerError(f"{stream.name} has not finished its first load. Verify it once it is following.")
@@ -44,28 +45,28 @@ async def verify(stream: Stream) -> Findings:
         await require_healthy(stream)
         raise ConsumerError("The server's history changed during the verify. Run it again.") from None
     await persist(partial(require_healthy, stream), backoff)  # or the differences mean something else
-    return verification.findings
+    return verification.findings.saved
 
 
-async def verify_once(stream: Stream) -> None:
-    """The worker's duty after a scan. Its troubles are its own, and do not hold up following."""
+async def verify_after_scan(stream: Stream) -> None:
+    """For the worker. It retries by itself, so its errors do not hold up following."""
     logged: set[str] = set()
 
-    async def attempt(duty: Verification, backoff: Backoff) -> None:
+    async def attempt(verification: Verification, backoff: Backoff) -> None:
         try:
-            await duty.run()
-        except Retryable as trouble:
-            routine = isinstance(trouble, Refetch) and not backoff.failures
-            if not routine and trouble.message not in logged:
-                logged.add(trouble.message)
-                log(logging.WARNING, "verify_retrying", f"The verify must retry. {trouble.message}", stream=stream.name)
+            await verification.run()
+        except Retryable as error:
+            routine = isinstance(error, Refetch) and not backoff.failures
+            if not routine and error.message not in logged:
+                logged.add(error.message)
+                log(logging.WARNING, "verify_retrying", f"The verify must retry. {error.message}", stream=stream.name)
             raise
 
     while True:
-        duty = Verification(stream, stream.progress.verify_resume)
-        backoff = Backoff(stream.destination.runtime.random, partial(getattr, duty, "resume"))
+        verification = Verification(stream, stream.progress.verify_resume)
+        backoff = Backoff(stream.destination.runtime.random, partial(getattr, verification.findings, "resume"))
         try:
-            await persist(partial(attempt, duty, backoff), backoff, math.inf)
+            await persist(partial(attempt, verification, backoff), backoff, math.inf)
         except Diverged:
             await stream.write(partial(Transaction.update, verify_resume=None))
             continue
@@ -76,50 +77,50 @@ async def verify_once(stream: Stream) -> None:
 
 class Verification:
     def __init__(self, stream: Stream, resume: str | None) -> None:
-        self._stream, self._source = stream, stream.source
-        self.resume, self.findings = resume, Findings()
+        if stream.verifier is None:
+            raise Misconfigured(f"{stream.name} cannot be verified. Run `consumer reconcile {stream.name}` to compare.")
+        self._stream, self._source, self._verifier = stream, stream.source, stream.verifier
+        self.findings = ResumableFindings(resume)
         self._suspects: dict[str, str | None] = {}  # each with the text that the listing showed
-        self._pending = Findings()  # since `resume`
         self._saved_at = monotonic()
-        self._named: IdSet | None = None
+        self._named = IdSet()
         self._named_through: Witness | None = None
 
     async def run(self) -> None:
-        self._suspects, self._pending = {}, Findings()
-        await scan(self._stream, self.resume, self._take)
+        self._suspects = {}
+        await self.findings.scan(self._stream, self._take)
 
     async def _take(self, part: Part) -> None:
         found, page = part.difference, part.page
-        differing = [record for record in found.added + found.changed if self._source.comparable(record)]
-        self._pending.compared += len(differing) + len(found.same)
-        self._pending.unchecked += len(found.added) + len(found.changed) - len(differing)
+        differing = [record for record in found.added + found.changed if self._verifier.comparable(record)]
+        self.findings.pending.compared += len(differing) + len(found.same)
+        self.findings.pending.unchecked += len(found.added) + len(found.changed) - len(differing)
         self._suspects.update(dict.fromkeys(found.removed))
         self._suspects.update((record.record_id, record.json) for record in differing)
-        self._pending.gaps.update(dict.fromkeys(page.gaps))
+        self.findings.pending.gaps.update(dict.fromkeys(page.gaps))
         size = sum(len(text) for text in self._suspects.values() if text)
         full = len(self._suspects) >= SUSPECTS_MAX or size > SUSPECT_BYTES_MAX
         saving = part.ends_page and (full or not page.resume or monotonic() - self._saved_at > SAVE_SECONDS)
         while self._suspects and (full or saving):
             ids = list(self._suspects)[:SUSPECTS_MAX]
-            await self._judge({key: self._suspects.pop(key) for key in ids}, page.witness)
+            await self._read_again({key: self._suspects.pop(key) for key in ids}, page.witness)
         if saving:
             await self._save(page.resume)
 
     async def _save(self, resume: str | None) -> None:
-        """Findings count from here on: after trouble, the scan is taken up again at `resume`."""
-        self.findings.absorb(self._pending)
-        self.resume, self._saved_at, self._pending = resume, monotonic(), Findings()
+        self.findings.save(resume)
+        self._saved_at = monotonic()
         if self._stream.writer and resume and resume != self._stream.progress.verify_resume:
             await self._stream.write(partial(Transaction.update, verify_resume=resume))
             self._stream.moves += 1
 
-    async def _judge(self, suspects: dict[str, str | None], listed_at: Witness) -> None:
+    async def _read_again(self, suspects: dict[str, str | None], listed_at: Witness) -> None:
         reached = await self._mirror_reaches(listed_at)
         first, _, witness = await self._stream.records(partial(self._rows, list(suspects)))
         ids = [key for key, listed in suspects.items() if not same_content(first.get(key), listed)]
         if not ids:
             return
-        reading = await self._source.read(ids)
+        reading = await self._verifier.read(ids)
         reached &= await self._mirror_reaches(reading.witness)
         second, held, _ = await self._stream.records(partial(self._rows, ids))
         differing = [
@@ -129,17 +130,17 @@ class Verification:
             and self._differs(second.get(key), held.get(key), suspects[key], reading, key)
         ]
         drifted = differing if reached else await self._unexplained(differing, reading, witness)
-        self._pending.left_out += len(differing) - len(drifted)
+        self.findings.pending.left_out += len(differing) - len(drifted)
         if drifted:
             await self._require_history(reading.witness)
         for key in drifted:
             ours, theirs = self._source.parse(second[key]) if key in second else None, reading.records[key]
             kind = "added" if ours is None else "removed" if theirs is None else "changed"
-            self._pending.counts[kind] += 1
-            self._pending.sample(kind, key, ours, theirs)
+            self.findings.pending.counts[kind] += 1
+            self.findings.pending.sample(kind, key, ours, theirs)
         if drifted and self._stream.writer:
             raise Halt(
-                "drift_found",
+                Reason.DRIFT_FOUND,
                 f"The check that follows each scan found that record {drifted[0]} differs from the server's, "
                 "with no event to explain it.",
                 needs_reconcile=True,
@@ -171,7 +172,7 @@ class Verification:
         stream = self._stream
 
         def reached() -> bool | None:
-            return self._source.reached(stream.progress.witness or horizon, horizon)
+            return self._verifier.reached(stream.progress.witness or horizon, horizon)
 
         while stream.writer:
             await stream.changed.until(reached, HORIZON_CHECK_SECONDS)
@@ -181,9 +182,9 @@ class Verification:
         witness, deadline = None, math.inf
         while True:
             row = await stream.stored()
-            if (there := reached()) is not False or row.state == "stopped":
+            if (there := reached()) is not False or row.state == State.STOPPED:
                 return bool(there)
-            if row.state in ("halted", "blocked"):
+            if row.state in (State.HALTED, State.BLOCKED):
                 await require_healthy(stream)
             if witness != stream.progress.witness:
                 witness, deadline = stream.progress.witness, monotonic() + WRITER_PATIENCE_SECONDS
@@ -195,9 +196,9 @@ class Verification:
         """Those that no event after `applied` names, themselves or through an ancestor."""
         if not (ids and applied):
             return ids
-        self._named = named = self._named or IdSet()
-        async for found, through in self._source.named_since(self._named_through or applied):
-            named.add(found)
+        named = self._named
+        async for found, through in self._verifier.named_since(self._named_through or applied):
+            await off_loop(self._stream.destination.runtime, partial(named.add, found))
             self._named_through = through
 
         def unexplained(mirror: Records) -> list[str]:

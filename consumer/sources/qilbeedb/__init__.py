@@ -1,9 +1,20 @@
 """QilbeeDB: a journal of changes to memory records, with a checkpoint for each consumer."""
 
-from typing import Any
+from __future__ import annotations
 
-from consumer.ports import Column, View
-from consumer.sources.descriptor import Descriptor
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from consumer.ports import Column, Journal, View
+from consumer.reasons import Reason
+from consumer.sources.descriptor import Asked, Descriptor, Table
+
+if TYPE_CHECKING:
+    from consumer.base.secrets import Key
+    from consumer.doctor.results import Results
+    from consumer.net.network import Network
+    from consumer.sources.qilbeedb.settings import QilbeeStream
+    from consumer.sources.qilbeedb.source import Qilbee
 
 VIEW = View(
     "memories",
@@ -25,9 +36,39 @@ VIEW = View(
 )
 
 
-class QilbeeDescriptor(Descriptor[Any]):
+class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
     view = VIEW
-    complete_listing = True
+    complete_listing = searchable = True
+    halts_needing_dry_run = (Reason.PROTOCOL_VIOLATION, Reason.STORAGE_INCONSISTENCY)
+    halts_barring_reconcile = (Reason.STORAGE_INCONSISTENCY,)
+
+    def settings(self) -> type[QilbeeStream]:
+        from consumer.sources.qilbeedb.settings import QilbeeStream
+
+        return QilbeeStream
+
+    def factory(self) -> type[Qilbee]:
+        from consumer.sources.qilbeedb.source import Qilbee
+
+        return Qilbee
+
+    async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+        from consumer.sources.qilbeedb.setup import discover
+
+        return await discover(network, reach, asked)
+
+    async def doctor(
+        self, source: Qilbee, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]
+    ) -> None:
+        from consumer.sources.qilbeedb.doctor import ServerChecks
+
+        if await ServerChecks(source, network, results).run():
+            await check_position()
+
+    def journal(self, settings: QilbeeStream, network: Network, key: Key | None) -> Journal:
+        from consumer.sources.qilbeedb.journal import ScopeJournal
+
+        return ScopeJournal(self.open(settings, network, key), network.runtime.random)
 
 
 DESCRIPTOR = QilbeeDescriptor()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from consumer.errors import ConsumerError, Diverged, Retryable, Waiting
+from consumer.reasons import Reason
 from consumer.sources.qilbeedb.checks import require
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.wire import AuditPage, Cursor
@@ -18,14 +19,14 @@ class Audit:
         self.links = 0
 
     async def run(self) -> dict[str, Any]:
-        """After trouble, running it again goes on from the last page."""
+        """After an error, running it again goes on from the last page."""
         try:
             while self._tip is None or self._reached != self._tip:
                 self._take(await self._client.audit(self._reached, self._tip))
         except Diverged:
             raise ConsumerError("The server's history changed during the audit. Run it again.") from None
-        except Retryable as trouble:
-            if trouble.halt_as != "storage_inconsistency":
+        except Retryable as error:
+            if error.halt_as != Reason.STORAGE_INCONSISTENCY:
                 raise
         ends = {"checked_after": self._baseline, "checked_through": self._reached, "tip": self._tip}
         intact = self._tip is not None and self._reached == self._tip

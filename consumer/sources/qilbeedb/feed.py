@@ -5,7 +5,6 @@ from collections import deque
 from functools import partial
 
 from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
-from consumer.config import QilbeeStream
 from consumer.errors import Refetch
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower
@@ -15,8 +14,9 @@ from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.horizon import Horizon
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
+from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.unsettled import from_notes
-from consumer.sources.qilbeedb.verdict import judge
+from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
 PAGES_AHEAD_MAX = 32
@@ -124,14 +124,14 @@ class Feed:
     async def _diagnose(self, calls: list[Call]) -> Cursor:
         receipt, edges = self._checkpoint.current, self._checkpoint.edges
         seen = await self._horizon.advance([call.answer.span for call in calls if call.answer])
-        if halt := judge(seen, self._taken, receipt):
+        if halt := halt_for(seen, self._taken, receipt):
             raise Refetch(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
         waiting = (page.changes for pages in (self._applying, self._confirmed, self._reading) for page in pages)
         oldest = next((changes[0].at_millis for changes in waiting if changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
         idle = not self._held() and self._fetched == self._horizon.tip
-        self._follower.verified(Verdict(seen.pending_positions, lag, idle))
+        self._follower.diagnosed(Verdict(seen.pending_positions, lag, idle))
         return self._horizon.tip
 
     async def _recheck(self) -> None:

@@ -1,20 +1,21 @@
-"""What setting up a stream asks of the server: a key's scopes, the routes, the clock, and a journal."""
+"""What a key may do, and the streams that `init` writes for it."""
 
-from collections.abc import Mapping
 from itertools import product
-from typing import Any
 
 import msgspec
 
-from consumer.errors import Misconfigured
+from consumer.base.secrets import Key
+from consumer.config import BaseStream
+from consumer.errors import Blocked, Misconfigured
+from consumer.net.network import Network
+from consumer.reasons import Reason
+from consumer.sources.descriptor import Asked, Table
 from consumer.sources.qilbeedb import wire
-from consumer.sources.qilbeedb.api import ROUTES, Api
-from consumer.sources.qilbeedb.client import Client
-from consumer.sources.qilbeedb.source import Qilbee
+from consumer.sources.qilbeedb.api import Api
+from consumer.sources.qilbeedb.settings import QilbeeStream
 
 TO_FOLLOW = ("memory_read", "memory_checkpoint")
 TO_ACTIVATE = ("memory_read", "memory_write")
-NO_RECORD = "00000000-0000-4000-8000-000000000000"
 
 
 class Selector(msgspec.Struct):
@@ -37,8 +38,24 @@ class Policy(msgspec.Struct):
     missions: Selector
 
 
-class Paths(msgspec.Struct):
-    paths: dict[str, msgspec.Raw]
+async def discover(network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+    """One stream for each of the key's scopes."""
+    remote = BaseStream.from_options({"api_key_env": QilbeeStream.model_fields["api_key_env"].default} | reach)
+    key, endpoint = Key(remote.api_key_file, remote.api_key_env), remote.endpoint()
+    credential = await credential_of(Api(network, endpoint, key))
+    if lacks := lacking(credential, TO_FOLLOW):
+        raise Blocked(Reason.UNAUTHORIZED, f"The key lacks {lacks}.")
+    shared = reach | {"url": remote.url, "tenant_id": credential.tenant_id, "subject_id": credential.spec.subject_id}
+    if not (scopes := scopes_of(credential.spec, asked)):
+        raise Misconfigured(
+            "The key has no such scope. Check --project, --agent, --mission and --visibility, or have it granted one."
+        )
+    return [(words_for(scope), shared | {"scope": scope}) for scope in scopes]
+
+
+def words_for(scope: Table) -> str:
+    private = scope["visibility"] == "private" and "private"
+    return " ".join(filter(None, [scope["project_id"], scope["agent_id"], scope["mission_id"], private]))
 
 
 async def credential_of(api: Api) -> wire.Credential:
@@ -49,14 +66,14 @@ def lacking(credential: wire.Credential, needed: tuple[str, ...]) -> str:
     return " and ".join(name for name in needed if name not in credential.spec.capabilities)
 
 
-def scopes_of(spec: wire.Spec, asked: Mapping[str, str | None]) -> list[dict[str, Any]]:
+def scopes_of(spec: wire.Spec, asked: Asked) -> list[Table]:
     """The key's scopes that have the fields asked for. A policy's open choices must be among those."""
     scopes = spec.grants if spec.scope_policy is None else allowed_by(spec.scope_policy, asked)
     found = map(msgspec.structs.asdict, dict.fromkeys(scopes))
     return [scope for scope in found if all(value in (None, scope[field]) for field, value in asked.items())]
 
 
-def allowed_by(written: object, asked: Mapping[str, str | None]) -> list[wire.Scope]:
+def allowed_by(written: object, asked: Asked) -> list[wire.Scope]:
     try:
         policy = msgspec.convert(written, Policy)
     except msgspec.ValidationError:
@@ -73,33 +90,3 @@ def allowed_by(written: object, asked: Mapping[str, str | None]) -> list[wire.Sc
         ["shared"] if shared else policy.visibilities,
     )
     return [wire.Scope(*scope) for scope in fields]
-
-
-async def missing_routes(api: Api) -> list[str]:
-    """Builds with one version differ in their routes, so only the server's own list can say."""
-    listed = (await api.call("openapi", None, Paths))[0].paths
-    return [path for route, path in ROUTES.items() if route != "openapi" and path not in listed]
-
-
-async def clock_skew(client: Client) -> float:
-    """The seconds by which the server's clock is surely ahead of ours; negative if behind."""
-    asked = client.api.now()
-    theirs = (await client.read([NO_RECORD])).evaluated_at_millis / 1000
-    return theirs - min(max(theirs, asked), client.api.now())
-
-
-async def activate(source: Qilbee) -> tuple[int, bool]:
-    """Returns the baseline, and whether the journal was active before."""
-    credential, binding = await credential_of(source.client.api), source.binding
-    # Another tenant's key, or for a private scope another subject's, would start some other journal.
-    owner = {"tenant_id": credential.tenant_id}
-    owner |= {"subject_id": credential.spec.subject_id} if binding["visibility"] == "private" else {}
-    for field, theirs in owner.items():
-        if theirs != binding[field]:
-            raise Misconfigured(
-                f"The key has {field} {theirs!r}, and the stream {binding[field]!r}. Name another with --key-file."
-            )
-    if lacks := lacking(credential, TO_ACTIVATE):
-        raise Misconfigured(f"The key lacks {lacks}. Name a writer's key with --key-file or --key-env.")
-    was_active = (await source.client.audit(None, None)).active
-    return (await source.client.activate()).sequence, was_active

@@ -6,12 +6,13 @@ from typing import Any
 
 import msgspec
 
+from consumer.base.runtime import off_loop
 from consumer.base.secrets import Key
-from consumer.config import QilbeeStream
 from consumer.errors import Blocked, ConsumerError, Diverged, Halt, Refetch, Retryable
-from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
+from consumer.model import Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
-from consumer.ports import Follower, ResumePoint
+from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Source, Verifiable
+from consumer.reasons import Reason
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
 from consumer.sources.qilbeedb.budget import ServerBudget
@@ -20,11 +21,14 @@ from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
 from consumer.sources.qilbeedb.feed import Feed
 from consumer.sources.qilbeedb.fork import find_fork
 from consumer.sources.qilbeedb.horizon import Horizon, tip_of
-from consumer.sources.qilbeedb.verdict import judge
-from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Position
+from consumer.sources.qilbeedb.settings import QilbeeStream
+from consumer.sources.qilbeedb.verdict import halt_for
+from consumer.sources.qilbeedb.wire import Checkpoint, Position
+
+NO_RECORD = "00000000-0000-4000-8000-000000000000"
 
 
-class Qilbee:
+class Qilbee(Source, Checkpointed, Verifiable):
     kind = "qilbeedb"
     scan_needs_verify = True
 
@@ -38,53 +42,44 @@ class Qilbee:
         )
         self.server, self.binding = endpoint.origin, settings.binding
         self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
-        self._settings, self._key = settings, key
+        self.key, self.commit_seconds = key, settings.commit_seconds
+        self._settings, self._runtime = settings, network.runtime
         self._budget = network.shared(("qilbeedb", endpoint.origin), ServerBudget)
         self._checkpoint = ServerCheckpoint(self.client, None)
-        self._tip: Cursor | None = None
-
-    def key_changed(self) -> bool:
-        return self._key.changed()
 
     async def identify(self) -> wire.Credential:
         """Another tenant's key would see an empty scope, which must not pass for a restore."""
-        self._key.refresh()
+        await off_loop(self._runtime, self.key.refresh)
         credential = (await self.client.api.call("identity", None, wire.Identity))[0].credential
         theirs = credential.tenant_id, credential.spec.subject_id
         ours = self._settings.tenant_id, self._settings.subject_id
         if theirs != ours:
             said = "The key belongs to tenant {!r}, subject {!r}; the config names tenant {!r}, subject {!r}."
-            raise Blocked("identity_mismatch", said.format(*theirs, *ours))
+            raise Blocked(Reason.IDENTITY_MISMATCH, said.format(*theirs, *ours))
         return credential
 
-    async def check(self, point: ResumePoint) -> Verdict:
+    async def diagnose(self, point: ResumePoint) -> Diagnosis:
         await self.identify()
         position = Position.of(point.witness) if point.witness else None
         try:
             seen, _ = await self.client.diagnose(position.horizon if position else None)
-        except Retryable as trouble:
-            if trouble.halt_as == "storage_inconsistency":
-                raise Halt(trouble.halt_as, trouble.message) from None
+        except Retryable as error:
+            if error.halt_as == Reason.STORAGE_INCONSISTENCY:
+                raise Halt(error.halt_as, error.message) from None
             raise
-        if halt := judge(seen, position, from_receipt(point.receipt)):
+        if halt := halt_for(seen, position, from_receipt(point.receipt)):
             raise await self._with_receipt(halt, seen.checkpoint)
-        self._tip, self._checkpoint = tip_of(seen), ServerCheckpoint(self.client, seen.checkpoint)
-        return Verdict(seen.pending_positions)
+        tip = tip_of(seen)
+        self._checkpoint = checkpoint = ServerCheckpoint(self.client, seen.checkpoint)
 
-    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
-        if point.witness is None or self._tip is None:
-            raise RuntimeError("A feed needs a witness that has been checked.")
-        position = Position.of(point.witness)
-        return Feed(
-            self._settings,
-            self.client,
-            self._budget,
-            self._checkpoint,
-            follower,
-            position,
-            self._tip,
-            once=once,
-        )
+        def open_feed(follower: Follower, *, once: bool) -> Feed:
+            start = Position.of(point.require_witness())
+            return Feed(self._settings, self.client, self._budget, checkpoint, follower, start, tip, once=once)
+
+        return Diagnosis(Verdict(seen.pending_positions), open_feed)
+
+    async def now_millis(self) -> int:
+        return (await self.client.read([NO_RECORD])).evaluated_at_millis
 
     def uncommitted(self, point: ResumePoint) -> bool:
         if point.witness is None:
@@ -118,9 +113,6 @@ class Qilbee:
             if (after := through) is None:
                 return
 
-    def revise(self, listed: Record, stored: str | None) -> Record:
-        return listed
-
     def parse(self, text: str) -> Record:
         return wire.parse(text)
 
@@ -150,15 +142,12 @@ class Qilbee:
             after = entries[-1].cursor
             yield [entry.change.record_id for entry in entries], Position(after, tip).witness
 
-    def comparable(self, record: Record) -> bool:
-        return True
-
-    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[str | None, list[Gap]]:
+    async def recovery_command(self, witness: Witness, evidence: str) -> str:
         await self._adopt_new_key()
         position = Position.of(witness)
         current = (await Horizon(self.client, position.horizon).advance()).checkpoint
         more = {"evidence_ref": evidence} if current else {}  # with no checkpoint, an ordinary create
-        return msgspec.json.encode(self.client.command(current, position.applied, **more)).decode(), []
+        return msgspec.json.encode(self.client.command(current, position.applied, **more)).decode()
 
     async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
         try:
@@ -191,17 +180,17 @@ class Qilbee:
         }
 
     async def _adopt_new_key(self) -> None:
-        """For the jobs that are tried again with no `check` between."""
-        if self._key.changed():
-            known = self._key.value
+        """For the jobs that are tried again with no diagnose between."""
+        if await off_loop(self._runtime, self.key.changed):
+            known = self.key.value
             try:
                 await self.identify()
             except Retryable:
-                self._key.value = known  # so that the next try asks again
+                self.key.value = known  # so that the next try asks again
                 raise
 
     async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
-        if halt.reason == "checkpoint_rewound" and checkpoint:
+        if halt.reason == Reason.CHECKPOINT_REWOUND and checkpoint:
             with contextlib.suppress(ConsumerError):  # a commit may have followed the rewind
                 receipt = await self.client.recovery_receipt(checkpoint.revision)
                 said = f"The recovery receipt for revision {checkpoint.revision} cites {receipt.evidence_ref!r}."

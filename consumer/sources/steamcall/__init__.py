@@ -1,9 +1,19 @@
 """SteamCall: a Project's events about inventory refreshes, followed from an opaque cursor."""
 
-from typing import Any
+from __future__ import annotations
 
-from consumer.ports import Column, View
-from consumer.sources.descriptor import Descriptor
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from consumer.errors import ConsumerError, Misconfigured, Retryable
+from consumer.ports import Column, Intake, View
+from consumer.sources.descriptor import Asked, Descriptor, Table
+
+if TYPE_CHECKING:
+    from consumer.doctor.results import Results
+    from consumer.net.network import Network
+    from consumer.sources.steamcall.settings import SteamCallStream
+    from consumer.sources.steamcall.source import SteamCall
 
 VIEW = View(
     "refreshes",
@@ -17,8 +27,49 @@ VIEW = View(
 )
 
 
-class SteamCallDescriptor(Descriptor[Any]):
+class SteamCallDescriptor(Descriptor["SteamCallStream", "SteamCall"]):
     view = VIEW
+    limits = ("SteamCall lists only the last seven days, so older refreshes may be missing.",)
+    history_window_seconds = 7 * 24 * 3600
+
+    def settings(self) -> type[SteamCallStream]:
+        from consumer.sources.steamcall.settings import SteamCallStream
+
+        return SteamCallStream
+
+    def factory(self) -> type[SteamCall]:
+        from consumer.sources.steamcall.source import SteamCall
+
+        return SteamCall
+
+    async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+        """There is no identity route, so the Project is named, and one read shows that the key is its own."""
+        if {field for field, value in asked.items() if value is not None} != {"project_id"}:
+            raise Misconfigured(
+                "For SteamCall give --project prj_..., and none of --agent, --mission and --visibility."
+            )
+        table = reach | {"project_id": asked["project_id"]}
+        settings = self.settings().from_options(table)
+        await self.open(settings, network).client.checkpoint()
+        return [("inventory", table | {"url": settings.url})]
+
+    async def doctor(
+        self, source: SteamCall, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]
+    ) -> None:
+        await check_position()
+        if source.settings.follow == "sse" and not results.failed:
+            with results.checking("events"):
+                try:
+                    async with source.client.stream((await source.client.checkpoint()).cursor):
+                        results.passed("events", "The event stream opens.")
+                except Retryable as error:
+                    advice = 'If a proxy stops event streams, set follow = "replay".'
+                    raise ConsumerError(f"{error.message} {advice}") from None
+
+    def intake(self, settings: SteamCallStream) -> Intake | None:
+        from consumer.sources.steamcall.deliveries import SignedIntake
+
+        return SignedIntake(settings.webhook_keys_file, settings.project_id) if settings.webhook_keys_file else None
 
 
 DESCRIPTOR = SteamCallDescriptor()

@@ -44,7 +44,7 @@ class EventBuffer:
         if page.items and self.asked == self.cursor:
             self.asked = page.items[-1].cursor
         self.add(page.items)
-        self.verified(quiet=not page.items)
+        self.diagnosed(quiet=not page.items)
         await self.room()
 
     async def add_notices(self, page: wire.Coverage) -> None:
@@ -60,9 +60,9 @@ class EventBuffer:
             self._deliveries = True
             self._signal.notify()
 
-    def verified(self, *, quiet: bool) -> None:
+    def diagnosed(self, *, quiet: bool) -> None:
         """`quiet`: the server has nothing more to send."""
-        self._follower.verified(Verdict(idle=quiet and self._drained()))
+        self._follower.diagnosed(Verdict(idle=quiet and self._drained()))
 
     def end(self) -> None:
         self._ended = True

@@ -13,12 +13,12 @@ import msgspec
 
 from consumer.base.secrets import Key
 from consumer.base.text import printable
-from consumer.config import SteamCallStream
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
 from consumer.model import Gap
 from consumer.net.network import Endpoint, Network, Request, Response
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
+from consumer.sources.steamcall.settings import SteamCallStream
 from consumer.sources.steamcall.wire import violation
 
 T = TypeVar("T")

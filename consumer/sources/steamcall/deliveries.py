@@ -6,12 +6,12 @@ import hmac
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from consumer.base.secrets import read_secret
-from consumer.errors import ConsumerError, Misconfigured
+from consumer.errors import InvalidDelivery, Misconfigured
+from consumer.ports import Delivery, Intake
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import media_type
@@ -26,14 +26,16 @@ KEY_LINE = re.compile(KEYED_BYTES % r"[ \t]+")
 SIGNATURE = re.compile("v1:" + KEYED_BYTES % ":")
 
 
-class Invalid(ConsumerError):
-    """Its message goes back to the sender, so it quotes nothing."""
+class SignedIntake(Intake):
+    def __init__(self, keys_file: Path, project_id: str) -> None:
+        self.keys_file, self.body_bytes_max, self._project_id = keys_file, BODY_BYTES_MAX, project_id
+        self.reload()
 
+    def reload(self) -> None:
+        self._keys = read_keys(self.keys_file)
 
-class Delivery(NamedTuple):
-    event_id: str
-    digest: str  # of the body as it was sent
-    event: str | None  # None for a test delivery
+    def accept(self, headers: Sequence[tuple[str, str]], body: bytes, now: float) -> Delivery:
+        return accept(headers, body, self._keys, self._project_id, now)
 
 
 def read_keys(path: Path) -> dict[str, bytes]:
@@ -53,29 +55,29 @@ def accept(
 ) -> Delivery:
     """Header names are in lower case. The body is not parsed until its signature holds."""
     if sum(len(name) + len(value) for name, value in headers) > HEADER_CHARACTERS_MAX:
-        raise Invalid(f"The headers are over {HEADER_CHARACTERS_MAX:,} characters.")
+        raise InvalidDelivery(f"The headers are over {HEADER_CHARACTERS_MAX:,} characters.")
     content_type, event_id, sent_at, signatures = (only(headers, name) for name in HEADERS)
     if media_type(content_type) != "application/json":
-        raise Invalid("The content type is not application/json.")
+        raise InvalidDelivery("The content type is not application/json.")
     if not re.fullmatch("[0-9]{1,12}", sent_at) or abs(now - int(sent_at)) > TOLERANCE_SECONDS:
-        raise Invalid(f"The timestamp is not within {TOLERANCE_SECONDS} s of our clock.")
+        raise InvalidDelivery(f"The timestamp is not within {TOLERANCE_SECONDS} s of our clock.")
     require_signed(f"{sent_at}.{event_id}.".encode() + body, signatures, keys)
     try:
         envelope = msgspec.json.decode(body, type=wire.Envelope)
         event = None if envelope.type == wire.TEST_TYPE else msgspec.json.decode(body, type=wire.Event)
     except UNDECODABLE:
-        raise Invalid("The body is not an event that we know.") from None
+        raise InvalidDelivery("The body is not an event that we know.") from None
     if envelope.id != event_id:
-        raise Invalid("The body's id is not the webhook-id.")
+        raise InvalidDelivery("The body's id is not the webhook-id.")
     if envelope.project_id != project_id:
-        raise Invalid("The event belongs to another Project.")
+        raise InvalidDelivery("The event belongs to another Project.")
     return Delivery(event_id, hashlib.sha256(body).hexdigest(), msgspec.json.encode(event).decode() if event else None)
 
 
 def only(headers: Sequence[tuple[str, str]], wanted: str) -> str:
     values = [value for name, value in headers if name == wanted]
     if len(values) != 1:
-        raise Invalid(f"The header {wanted} must come exactly once.")
+        raise InvalidDelivery(f"The header {wanted} must come exactly once.")
     return values[0]
 
 
@@ -83,13 +85,13 @@ def require_signed(message: bytes, header: str, keys: Mapping[str, bytes]) -> No
     entries = header.split(" ")
     signatures = {found[1]: decoded(found[2]) for found in map(SIGNATURE.fullmatch, entries) if found}
     if len(signatures) != len(entries) or len(entries) > 2:
-        raise Invalid("The signature header is not one or two v1 entries with distinct key ids.")
+        raise InvalidDelivery("The signature header is not one or two v1 entries with distinct key ids.")
     if not any(
         hmac.compare_digest(hmac.digest(keys[key_id], message, "sha256"), signature)
         for key_id, signature in signatures.items()
         if key_id in keys
     ):
-        raise Invalid("No signature matches a key of ours.")
+        raise InvalidDelivery("No signature matches a key of ours.")
 
 
 def decoded(text: str) -> bytes:

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 
 from consumer.base.logs import log
 from consumer.base.runtime import forever, monotonic, race
-from consumer.config import SteamCallStream
 from consumer.errors import ConsumerError, Retryable
 from consumer.ports import Confirmed, Follower
 from consumer.sources.steamcall import wire
@@ -15,6 +14,7 @@ from consumer.sources.steamcall.buffer import EventBuffer
 from consumer.sources.steamcall.client import Client, Refused
 from consumer.sources.steamcall.frames import CheckpointFrame, meaning
 from consumer.sources.steamcall.position import Position
+from consumer.sources.steamcall.settings import SteamCallStream
 from consumer.sources.steamcall.sse import COMMENT, Parser
 
 STEADY_SECONDS = 1
@@ -62,7 +62,7 @@ class Feed:
         while True:
             cursor, opened_at = self._buffer.cursor, monotonic()
             async with self._client.stream(cursor) as chunks:
-                self._buffer.verified(quiet=False)
+                self._buffer.diagnosed(quiet=False)
                 closing = await race(self._read(chunks), self._await_steadiness())
             await self._buffer.drained()  # so that the next stream opens at the last applied cursor
             if closing is None:
@@ -90,14 +90,14 @@ class Feed:
             finally:
                 buffer.add(items)
             if last:
-                buffer.verified(quiet=last is COMMENT)
+                buffer.diagnosed(quiet=last is COMMENT)
             await buffer.room()
         return None
 
     async def _await_steadiness(self) -> None:
         """Merely opening is no progress, or a stream that fails at its first event would never be given up."""
         await asyncio.sleep(STEADY_SECONDS)
-        self._buffer.verified(quiet=True)
+        self._buffer.diagnosed(quiet=True)
         await forever()
 
     async def _watch_coverage(self) -> None:

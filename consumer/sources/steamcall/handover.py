@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from consumer.base.runtime import monotonic
 from consumer.base.text import timestamp
-from consumer.config import SteamCallStream
 from consumer.errors import Halt
 from consumer.model import Gap, Record, ScanPage
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import Client, Refused, gaps_of, noticed
 from consumer.sources.steamcall.position import Position
 from consumer.sources.steamcall.refreshes import as_record
+from consumer.sources.steamcall.settings import SteamCallStream
 
 ATTEMPTS_MAX = 3
 REACH_SLACK_SECONDS = 60

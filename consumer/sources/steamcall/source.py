@@ -4,52 +4,50 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from consumer.base.runtime import off_loop
 from consumer.base.secrets import Key
-from consumer.config import SteamCallStream
 from consumer.errors import Retryable
 from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
-from consumer.ports import Follower, ResumePoint
+from consumer.ports import Diagnosis, Follower, ResumePoint, Source, Verifiable
 from consumer.sources.steamcall import refreshes, wire
 from consumer.sources.steamcall.client import Client, Refused
 from consumer.sources.steamcall.feed import Feed
 from consumer.sources.steamcall.handover import Handover
 from consumer.sources.steamcall.position import Position
+from consumer.sources.steamcall.settings import SteamCallStream
 
 READ_PAUSE_SECONDS = (1, 60)
 
 
-class SteamCall:
+class SteamCall(Source, Verifiable):
     kind = "steamcall"
     scan_needs_verify = False  # a restore ends every cursor, and a handover tries its own last
 
     def __init__(self, settings: SteamCallStream, endpoint: Endpoint, key: Key, network: Network) -> None:
         self.server, self.binding = endpoint.origin, settings.binding
         self.client = Client(settings, endpoint, key, network)
-        self._settings, self._key = settings, key
+        self.settings, self.key, self._runtime = settings, key, network.runtime
         self._handover = Handover(settings, self.client)
 
-    def key_changed(self) -> bool:
-        return self._key.changed()
-
-    async def check(self, point: ResumePoint) -> Verdict:
-        self._key.refresh()
+    async def diagnose(self, point: ResumePoint) -> Diagnosis:
+        await off_loop(self._runtime, self.key.refresh)
         if point.witness and not (position := Position.of(point.witness)).provisional:
             await self.client.try_cursor(position.cursor)
         else:
             await self.client.checkpoint()
-        return Verdict()
 
-    def feed(self, point: ResumePoint, follower: Follower, *, once: bool) -> Feed:
-        if point.witness is None:
-            raise RuntimeError("A feed needs the cursor of a handover.")
-        return Feed(self._settings, self.client, follower, Position.of(point.witness), once=once)
+        def open_feed(follower: Follower, *, once: bool) -> Feed:
+            return Feed(self.settings, self.client, follower, Position.of(point.require_witness()), once=once)
 
-    def uncommitted(self, point: ResumePoint) -> bool:
-        return False
+        return Diagnosis(Verdict(), open_feed)
 
-    async def commit(self, point: ResumePoint) -> None:
-        return None
+    async def now_millis(self) -> int:
+        millis = wire.millis((await self.client.checkpoint()).as_of)
+        if millis % 1000:
+            return millis
+        await asyncio.sleep(1)  # it may be cut to whole seconds, so let the next one come
+        return millis + 1000
 
     def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
         return self._handover.pages(resume)
@@ -74,9 +72,6 @@ class SteamCall:
             return False
         return True
 
-    def reached(self, witness: Witness, other: Witness) -> None:
-        return None
-
     async def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
         async for page in self.client.replay_to_present(Position.of(witness).cursor):
             if page.items:
@@ -85,15 +80,9 @@ class SteamCall:
     def comparable(self, record: Record) -> bool:
         return record.revision == refreshes.TERMINAL
 
-    async def recovery(self, lost: ResumePoint, witness: Witness, evidence: str) -> tuple[None, list[Gap]]:
+    def gaps_between(self, lost: Witness, found: Witness) -> list[Gap]:
         """The listing brings back states, but never the events between the old cursor and the new."""
-        return None, [Gap("recovery", Position.of(lost.witness).at, Position.of(witness).at)] if lost.witness else []
-
-    async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
-        raise RuntimeError("SteamCall takes no recovery command.")
-
-    async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
-        return point
+        return [Gap("recovery", Position.of(lost).at, Position.of(found).at)]
 
     async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
         if point.witness is None:
@@ -105,7 +94,7 @@ class SteamCall:
         """Waits once by itself: starting over at each 429 would never get past a rate limit."""
         try:
             return await self.client.refresh(refresh_id)
-        except Retryable as trouble:
+        except Retryable as error:
             least, most = READ_PAUSE_SECONDS
-            await asyncio.sleep(min(most, max(least, trouble.retry_after)))
+            await asyncio.sleep(min(most, max(least, error.retry_after)))
         return await self.client.refresh(refresh_id)
