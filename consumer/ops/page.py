@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from consumer.base import hints
 from consumer.base.text import listed, timestamp
-from consumer.model import STATES
 from consumer.ops.markup import SCRIPT, Html, document, tag
 from consumer.ops.plot import plot
 from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, Problem, Status, age, duration
 from consumer.ops.samples import BACKLOGS_KEPT, SAMPLE_SECONDS, Backlogs
 from consumer.ops.worker import tally
+from consumer.reasons import STATES
 
 UNKNOWN = "\N{EN DASH}"
 CAUSES_SHOWN = 3
@@ -57,8 +57,10 @@ def headline(view: View, counts: Mapping[str, int]) -> tuple[str, str]:
     """Returns the state whose colour it takes, and its words."""
     if not view.responsive:
         return "halted", "A worker is stuck"
-    if view.destination_error or not counts:
+    if view.destination_error:
         return "retrying", "Cannot reach the destination"
+    if not counts:
+        return "starting", "The worker is starting"
     if not view.problems:
         state, count = next(iter(counts.items()))
         return state, f"{subject(count, len(view.streams))} {'on standby' if state == 'standby' else state}"

@@ -65,8 +65,8 @@ class Ops:
         worker, now = self._worker, self._runtime.now()
         streams, backlogs = statuses(worker.live_statuses()), self._samples.backlogs
         problems = problems_of(streams, worker.queues(), backlogs, now, self._started)
-        error = None if worker.ready() else "The worker is starting."
-        return html(page.render(page.View(streams, problems, backlogs, now, worker.responsive(), error)))
+        view = page.View(streams, problems, backlogs, now, worker.responsive(), worker.destination_error())
+        return html(page.render(view))
 
 
 class Cached:

@@ -5,7 +5,9 @@ import contextlib
 import os
 import socket
 
+from consumer.base.hints import completed
 from consumer.base.runtime import forever
+from consumer.base.text import printable
 from consumer.ops.worker import Worker, tally
 
 STATUS_SECONDS = 5.0
@@ -32,10 +34,12 @@ async def keep_informed(worker: Worker) -> None:
 
 
 def summary(worker: Worker) -> str:
+    if error := worker.destination_error():
+        return f"Cannot reach the destination. {printable(completed(error))}"  # a newline would start another notice
     counts = ", ".join(
         f"{count} {state}" for state, count in tally(live.state for live in worker.live_statuses()).items()
     )
-    return f"Streams: {counts}" if worker.ready() else "Cannot reach the destination"
+    return f"Streams: {counts}" if counts else "Starting"
 
 
 def interval_seconds() -> float:

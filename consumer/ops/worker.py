@@ -24,6 +24,9 @@ class Worker(Protocol):
 
     def ready(self) -> bool: ...
 
+    def destination_error(self) -> str | None:
+        """Why the destination cannot be opened or reached, while that is so."""
+
     def responsive(self) -> bool: ...
 
 

@@ -225,6 +225,16 @@ tests:
               summary: "cache has been unverified or retrying for 10 minutes"
               runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
+  - name: a long first load raises nothing
+    interval: 1m
+    input_series:
+      - series: 'consumer_stream_info{job="witness-consumer", instance="a", stream="cache", server="db"}'
+        values: 1x15
+      - series: 'consumer_state{job="witness-consumer", instance="a", stream="cache", state="loading"}'
+        values: 1x15
+    alert_rule_test:
+      - {eval_time: 15m, alertname: ConsumerNotVerified}
+
   - name: a stream keeps retrying between clean diagnoses
     interval: 1m
     input_series:

@@ -57,6 +57,8 @@ def test_a_bad_config_is_not_restarted():
 def test_the_daemon_starts_and_reloads_as_the_unit_says_and_the_admin_script_works_beside_it(world):
     folder, credentials = world.folder, world.folder / "credentials"
     install(folder, "root", url=world.server.url)
+    with (folder / "config.toml").open("a") as config:
+        config.write('[defaults.qilbeedb]\napi_key_file = "overridden-by-the-unit"\n')
     for made in (credentials, folder / "state"):
         made.mkdir()
     [(name, source)] = (setting.split(":") for setting in settings(folder, "LoadCredential"))

@@ -81,6 +81,10 @@ def test_a_busy_stream_that_keeps_up_has_no_card():
     assert (texts(html, "h1"), texts(html, "section")) == (["The stream is following"], [])
 
 
+def test_a_long_first_load_has_no_card():
+    assert texts(rendered(stream("a", "loading"), started=0), "section") == []
+
+
 def test_a_halt_holds_deliveries_on_purpose_and_hides_no_other_stream_s_problem():
     html = rendered(halted("a"), stream("b", pending=2000, lag_seconds=99), queues=[queue(600)])
     assert texts(html, "h1") == ["1 of 2 streams is halted, with 1 more problem"]

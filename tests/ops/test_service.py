@@ -85,7 +85,10 @@ def test_without_its_destination_the_worker_is_alive_but_not_ready(world):
     assert eventually(lambda: world.get("/livez"))[0] == 200
     assert world.get("/readyz")[0] == 503
     assert figure(world, "consumer_ready") == 0
-    assert "Cannot reach the destination" in world.get("/")[1]
+    html = world.get("/")[1]
+    assert "Cannot reach the destination" in html
+    assert "Connection refused" in html
+    assert "hunter2" not in html
     assert daemon.stop().code == 0
 
 

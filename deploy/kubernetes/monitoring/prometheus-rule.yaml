@@ -85,7 +85,7 @@ spec:
         - alert: ConsumerNotVerified
           expr: |
             stream:consumer_stream_info:max
-            unless on (job, namespace, server, stream) stream:consumer_state:max{state=~"halted|blocked"}
+            unless on (job, namespace, server, stream) stream:consumer_state:max{state=~"halted|blocked|loading"}
             unless on (job, namespace, server, stream) (
               (time() - consumer_last_verified_timestamp_seconds < 120)
               * on (job, instance, stream) group_left (server) consumer_stream_info
