@@ -28,6 +28,7 @@ from consumer.store import database_of
 
 EXIT_SECONDS = 3
 ONCE_PATIENCE_SECONDS = 60
+ONCE_PATIENCE_ANSWERS = 20  # on top, since a page takes several requests however slow they are
 PULSE_SECONDS = 1
 
 
@@ -153,7 +154,9 @@ class Daemon:
 
     async def _until_stalled(self) -> None:
         seen, since = 0, monotonic()
-        while monotonic() - since < ONCE_PATIENCE_SECONDS:
+        while (
+            monotonic() - since < ONCE_PATIENCE_SECONDS + ONCE_PATIENCE_ANSWERS * self._network.slowest_answer_seconds
+        ):
             await asyncio.sleep(PULSE_SECONDS)
             if self._fleet and self._fleet.advances() != seen:
                 seen, since = self._fleet.advances(), monotonic()

@@ -40,7 +40,7 @@ class Fleet:
     async def configure(self, config: Config) -> None:
         """Restarts only the streams whose settings differ. If it raises, what was running still is."""
         names = selected(config, self._patterns)
-        settings = {name: (config.streams[name], config.webhooks_of(name)) for name in names}
+        settings = {name: settings_of(config, name) for name in names}
         fresh = {
             name: assembly.stream_of(config, name, self.destination, self._network)
             for name in names
@@ -108,6 +108,12 @@ class Fleet:
         task = asyncio.create_task(job)
         task.add_done_callback(ended)
         return task
+
+
+def settings_of(config: Config, name: str) -> object:
+    """With what their certificate and header files now hold, so that a reload notices a change there."""
+    stream, webhooks = config.streams[name], config.webhooks_of(name)
+    return stream, webhooks, [remote.endpoint() for remote in (stream, *webhooks.values())]
 
 
 async def stop(tasks: "list[asyncio.Task[None]]") -> None:

@@ -1,5 +1,4 @@
 import os
-import shlex
 from pathlib import Path
 
 import click
@@ -33,6 +32,10 @@ from consumer.sources.descriptor import Table
 @click.option("--name", metavar="STREAM", help="For a single stream: its name, and so its consumer id.")
 @click.option("--destination", metavar="URL", default="mirror.db", show_default=True, help="SQLite or PostgreSQL.")
 @click.option("--ca-file", type=Path, metavar="FILE", help="The certificates of a private CA.")
+@click.option("--client-cert-file", type=Path, metavar="FILE", help="A certificate to present, in PEM.")
+@click.option("--client-key-file", type=Path, metavar="FILE", help="Its key, if that is in another file.")
+@click.option("--header", "headers", metavar="NAME=VALUE", multiple=True, help="An extra header. May be repeated.")
+@click.option("--header-file", "header_files", metavar="NAME=FILE", multiple=True, help="One whose value is secret.")
 @click.option("--proxy", metavar="URL", help="An HTTP proxy to go through.")
 @click.option("--allow-plain-http", is_flag=True, help="Send the key unencrypted, even off loopback.")
 @json_option
@@ -45,6 +48,10 @@ def init(
     name: str | None,
     destination: str,
     ca_file: Path | None,
+    client_cert_file: Path | None,
+    client_key_file: Path | None,
+    headers: tuple[str, ...],
+    header_files: tuple[str, ...],
     proxy: str | None,
     allow_plain_http: bool,
     as_json: bool,
@@ -62,8 +69,13 @@ def init(
     variable = registry.descriptor(source).settings().model_fields["api_key_env"].default
     if not (key_file or key_env or os.environ.get(variable, "").strip()):
         raise Misconfigured(f"${variable} is not set. Put the key in it, or name its file with --key-file.")
-    given = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
+    given: Table = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
     given |= {"api_key_file": key_file, "api_key_env": key_env}
+    given |= {"client_cert_file": client_cert_file, "client_key_file": client_key_file}
+    given |= {
+        "headers": by_name("--header", headers, str),
+        "header_files": by_name("--header-file", header_files, Path),
+    }
     reach = {"url": url} | {setting: value for setting, value in given.items() if value}
 
     async def job(runtime: Threads) -> dict[str, Table]:
@@ -82,9 +94,15 @@ def init(
     if as_json:
         print_json({"config": str(path), "streams": list(streams)})
     else:
-        where = "" if path == Path("config.toml") else f" --config {shlex.quote(str(path))}"
         say(f"Wrote {path}, for: {', '.join(streams)}.")
-        say(f"Next: run `consumer doctor{where}`, then `consumer run{where}`.")
+        say("Next: run `consumer doctor`, then `consumer run`.")
+
+
+def by_name(option: str, pairs: tuple[str, ...], kind: type[str | Path]) -> Table:
+    table = {name: kind(value) for name, equals, value in (pair.partition("=") for pair in pairs) if equals}
+    if len(table) < len(pairs):
+        raise Misconfigured(f"Each {option} must start with a name of its own and '='. Nothing was written.")
+    return table
 
 
 def require_usable(name: str | None, destination: str) -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -9,9 +10,11 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from consumer.base.secrets import read_secret
 from consumer.base.text import listed
+from consumer.config import headers as extra_headers
 from consumer.config import values
 from consumer.errors import Misconfigured
 from consumer.net.network import Endpoint
+from consumer.net.tls import TlsFiles
 from consumer.sources import registry
 
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
@@ -48,6 +51,10 @@ class Remote(Section):
     url: str = Field(repr=False)
     allow_plain_http: bool = False
     ca_file: values.File | None = None
+    client_cert_file: values.File | None = None
+    client_key_file: values.File | None = None
+    headers: dict[str, str] = Field({}, repr=False)
+    header_files: dict[str, values.File] = {}
     proxy: values.Url | None = Field(None, repr=False)
     timeout_seconds: float = Field(30, gt=0, le=50)
 
@@ -58,8 +65,24 @@ class Remote(Section):
             raise ValueError("uses plain http off loopback. Use https, or set allow_plain_http = true")
         return self
 
+    @model_validator(mode="after")
+    def usable_at_a_gateway(self) -> Self:
+        if self.client_key_file and not self.client_cert_file:
+            raise ValueError("has a client key and no certificate. Add client_cert_file")
+        if self.client_cert_file and not self.url.startswith("https:"):
+            raise ValueError("has a client certificate, which needs an https url")
+        extra_headers.check(self.headers, self.header_files, self.reserved_headers())
+        return self
+
+    def reserved_headers(self) -> tuple[str, ...]:
+        """In lower case, those that its own protocol sets."""
+        return ()
+
     def endpoint(self, url: str | None = None) -> Endpoint:
-        return Endpoint(url or self.url, str(self.ca_file) if self.ca_file else None, self.proxy)
+        """Reads the files that the settings name, so two endpoints differ if one of those has changed."""
+        secret = {name: extra_headers.read(name, path) for name, path in self.header_files.items()}
+        tls = TlsFiles.read(self.ca_file, self.client_cert_file, self.client_key_file)
+        return Endpoint(url or self.url, tls, self.proxy, tuple((self.headers | secret).items()))
 
 
 class BaseStream(Remote):
@@ -117,6 +140,10 @@ class WebhookSettings(Remote):
     types: tuple[MessageType, ...] | None = None
     outbox_records_max: int = Field(1_000_000, ge=1)
     message_bytes_max: int = Field(256 * 1024, ge=1024, le=16 * 2**20)
+
+    def reserved_headers(self) -> tuple[str, ...]:
+        login = ["authorization"] if "@" in urlsplit(self.url).netloc else []
+        return ("webhook-id", "webhook-timestamp", "webhook-signature", *login)
 
 
 class Config(BaseSettings):

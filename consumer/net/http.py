@@ -13,22 +13,20 @@ from typing import Any
 
 import httpx
 
-from consumer.base.secrets import shown
 from consumer.errors import Misconfigured, Retryable, TooLarge
+from consumer.net.compression import BadEncoding, decoded
 from consumer.net.network import Endpoint, Request, Response
+from consumer.net.tls import TlsFiles
 
 RESPONSE_BYTES_MAX = 16 * 2**20
 KEEP_ALIVE_SECONDS = 60
 
 
-@functools.cache
-def tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file) if ca_file else httpx.create_ssl_context(trust_env=False)
-    except OSError as error:
-        raise Misconfigured(
-            f"Cannot use ca_file {shown(ca_file or '')}: {error}. Name a file of PEM certificates."
-        ) from None
+@functools.lru_cache(256)
+def tls_context(files: TlsFiles) -> ssl.SSLContext:
+    context = files.trusting() if files.ca_file else httpx.create_ssl_context(trust_env=False)
+    files.present(context)
+    return context
 
 
 class Deadlines:
@@ -55,7 +53,7 @@ class HttpConnection:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._socket: socket.socket | None = None
-        self._reopened_at = -math.inf
+        self._reopened_at = self._sent_at = -math.inf
         self._open: httpx.Response | None = None
         self._chunks: Iterator[bytes] = iter(())
         secure = endpoint.url.startswith("https:")
@@ -68,10 +66,11 @@ class HttpConnection:
                 f"The url or the proxy for {endpoint.origin} has a malformed host. Correct it."
             ) from None
         if endpoint.proxy:
-            context = tls_context(endpoint.ca_file) if endpoint.proxy.startswith("https:") else None
+            anonymous = endpoint.tls._replace(client_cert_file=None, client_key_file=None)
+            context = tls_context(anonymous) if endpoint.proxy.startswith("https:") else None
             proxy = httpx.Proxy(endpoint.proxy, ssl_context=context)
         self._transport = httpx.HTTPTransport(
-            verify=tls_context(endpoint.ca_file) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            verify=tls_context(endpoint.tls) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
             proxy=proxy,
             trust_env=False,
             limits=httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_SECONDS),
@@ -83,14 +82,17 @@ class HttpConnection:
                 httpx.Request(
                     request.method,
                     parsed_url(self._endpoint.url + request.target),
-                    headers={"User-Agent": "witness-consumer", **request.headers},
+                    headers=self._headers(request),
                     content=request.body,
                     extensions={"timeout": httpx.Timeout(request.seconds).as_dict(), "trace": self._trace},
                 )
             )
-            self._open, self._chunks = answer, answer.iter_raw()
+            seconds, headers = time.monotonic() - self._sent_at, dict(answer.headers.items())
+            # Only a caller that reads the body names an encoding, and a proxy may ignore which.
+            encoding = headers.get("content-encoding", "") if "Accept-Encoding" in request.headers else ""
+            self._open, self._chunks = answer, decoded(answer.iter_raw(), encoding)
             body = b"" if request.streamed and answer.status_code == 200 else self._whole_body()
-        return Response(answer.status_code, dict(answer.headers.items()), body, self._reopened_at, time.monotonic())
+        return Response(answer.status_code, headers, body, self._reopened_at, time.monotonic(), seconds)
 
     def receive(self) -> bytes:
         with self._guarded(None):
@@ -103,6 +105,11 @@ class HttpConnection:
 
     def close(self) -> None:
         self._transport.close()
+
+    def _headers(self, request: Request) -> list[tuple[str, str]]:
+        """Ours come last, so that they replace an extra header of the same name."""
+        pairs = (*self._endpoint.headers, ("User-Agent", "witness-consumer"), *request.headers.items())
+        return list({name.lower(): (name, value) for name, value in pairs}.values())
 
     def _whole_body(self) -> bytes:
         parts, size = [], 0
@@ -122,7 +129,7 @@ class HttpConnection:
             yield
             if due.get(self, math.inf) < time.monotonic():  # being cut off can look like the body's end
                 raise httpx.ReadTimeout("")
-        except (httpx.TransportError, TooLarge) as error:
+        except (httpx.TransportError, BadEncoding, TooLarge) as error:
             if self._open:
                 self._open.close()
             if isinstance(error, TooLarge):
@@ -133,7 +140,9 @@ class HttpConnection:
             due.pop(self, None)
 
     def _trace(self, event: str, info: dict[str, Any]) -> None:
-        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+        if event.endswith("send_request_headers.started"):
+            self._sent_at = time.monotonic()
+        elif event.endswith(("connect_tcp.complete", "start_tls.complete")):
             if self._socket and "connect_tcp" in event:
                 self._reopened_at = time.monotonic()
             self._socket = info["return_value"].get_extra_info("socket")
@@ -142,10 +151,12 @@ class HttpConnection:
 parsed_url = functools.lru_cache(64)(httpx.URL)
 
 
-def cause(error: httpx.TransportError) -> str:
+def cause(error: Exception) -> str:
     # A protocol error quotes what was sent or received, which may hold the key.
     if isinstance(error, httpx.ProtocolError):
         return "the connection closed early, or the answer was not HTTP"
     if refusal := re.search(r"certificate verify failed: (.{,200}?)\.? \(_ssl", str(error)):
         return f"its certificate was refused: {refusal[1]}. Check the url, and set ca_file if its authority is private"
+    if re.search("CERTIFICATE_REQUIRED|ALERT_(BAD_CERTIFICATE|UNKNOWN_CA|CERTIFICATE_)", str(error)):
+        return "it wants a client certificate that it trusts. Check client_cert_file and client_key_file"
     return str(error)[:200].rstrip(".") or type(error).__name__

@@ -2,13 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
+
+import msgspec
 
 from consumer.base.runtime import Executor, Runtime, monotonic
 from consumer.errors import Retryable
+from consumer.net.tls import TlsFiles
 
 T = TypeVar("T")
 REQUEST_SECONDS = 30.0
@@ -23,8 +27,12 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 class Endpoint(NamedTuple):
     url: str
-    ca_file: str | None = None
+    tls: TlsFiles = TlsFiles()
     proxy: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()  # added to every request
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.origin})"
 
     @property
     def origin(self) -> str:
@@ -49,6 +57,16 @@ class Response(NamedTuple):
     body: bytes
     reopened_at: float  # when its connection last had to be made anew, on the monotonic clock
     answered_at: float
+    seconds: float  # from sending the request until its answer began: the round trip and the server's work
+
+    @property
+    def is_json_object(self) -> bool:
+        """An error with any other body is a proxy's, and says nothing about the server behind it."""
+        try:
+            msgspec.json.decode(self.body, type=dict[str, msgspec.Raw])
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return False
+        return True
 
     def retry_after(self, now: float) -> float:
         value = self.headers.get("retry-after", "").strip()
@@ -83,7 +101,9 @@ class Network:
         self.runtime = runtime
         self.connect = connect
         self.observe: Observer = lambda server, route, seconds, failure: None
+        self.slowest_answer_seconds = 0.0  # of the requests that succeeded
         self._shared: dict[object, Any] = {}
+        self._pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()  # a reload may leave one unused
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """One object for all the streams that ask with this key."""
@@ -95,10 +115,12 @@ class Network:
     def pool(self, endpoint: Endpoint, purpose: str, width: int) -> "Pool":
         """At most `width` requests for this purpose are in flight to the server, in order of asking."""
         executor = self.runtime.executor(f"{endpoint.origin} {purpose} {width}", width)
-        return self.shared((endpoint, purpose, width), lambda: Pool(self, endpoint, executor))
+        return self._pools.setdefault((endpoint, purpose, width), Pool(self, endpoint, executor))
 
 
 class Pool:
+    """Connections to one endpoint, kept open between requests."""
+
     def __init__(self, network: Network, endpoint: Endpoint, executor: Executor) -> None:
         self._network, self._endpoint, self._executor = network, endpoint, executor
         self._origin = endpoint.origin
@@ -115,16 +137,19 @@ class Pool:
         return await self._observed(request, job)
 
     @contextlib.asynccontextmanager
-    async def stream(self, request: Request) -> AsyncIterator[tuple[Response, AsyncIterator[bytes]]]:
-        """Sends on a connection of its own, which closes on leaving."""
+    async def streaming(self) -> AsyncIterator[tuple[Callable[[Request], Awaitable[Response]], AsyncIterator[bytes]]]:
+        """A connection of its own, which closes on leaving: how to send on it, and the streamed body."""
         connection = self._network.connect(self._endpoint)
+
+        async def send(request: Request) -> Response:
+            return await self._observed(request, lambda: connection.send(request))
 
         async def chunks() -> AsyncIterator[bytes]:
             while chunk := await self._executor.submit(connection.receive):
                 yield chunk
 
         try:
-            yield await self._observed(request, lambda: connection.send(request)), chunks()
+            yield send, chunks()
         finally:
             connection.abort()
             self._executor.submit(connection.close)
@@ -143,5 +168,7 @@ class Pool:
             self._network.observe(self._origin, request.route, monotonic() - asked, "transport")
             raise
         failure = None if response.status < 300 else str(response.status)
+        if not failure:
+            self._network.slowest_answer_seconds = max(self._network.slowest_answer_seconds, response.seconds)
         self._network.observe(self._origin, request.route, response.answered_at - asked, failure)
         return response

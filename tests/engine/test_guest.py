@@ -1,7 +1,7 @@
-"""The worker is a guest on a server that has users of its own."""
+"""The load that the worker puts on a server, which has users of its own."""
 
-import threading
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -30,19 +30,20 @@ def test_all_streams_together_keep_to_the_batch_reads_allowed(world, concurrency
     assert world.qilbee.peak_batch_reads == concurrency
 
 
-def test_one_query_holds_the_servers_lock_at_a_time(world):
+def test_the_scans_of_all_streams_leave_the_servers_lock_free_half_of_the_time(world):
     for source in several_streams(world, 4).values():
         source.write(20, "creates")
-    inside, overlaps = threading.Lock(), []
+    held = []
 
     def occupy():
-        overlaps.append(inside.locked())
-        with inside:
-            time.sleep(0.03)
+        started = time.monotonic()
+        time.sleep(0.05)
+        held.append((started, time.monotonic()))
 
     world.faults.add("/query", before=occupy, times=None)
     world.once()
-    assert len(overlaps) >= 8 and not any(overlaps)
+    gaps = [following - ended for (_, ended), (following, _) in pairwise(sorted(held))]
+    assert len(held) >= 8 and min(gaps) > 0.04  # less the quickest answer, which counts as the round trip
 
 
 def test_idle_polls_are_limited_over_all_streams(world):

@@ -1,5 +1,6 @@
 """Past each limit the refusal is quick and clear, under a cap on memory and time."""
 
+import gzip
 import resource
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from consumer.config.loading import CONFIG_BYTES_MAX
 from consumer.net.http import RESPONSE_BYTES_MAX
-from tests.engine.support import loaded, reconcile
+from tests.engine.support import loaded
 from tests.support import eventually
 from tests.support.processes import Process
 
@@ -62,9 +63,12 @@ def test_a_config_of_two_thousand_streams_is_within_the_limits(world):
     assert len(world.run("status", "--json", before=capped).json()["streams"]) == 2001
 
 
-def test_an_answer_past_the_size_limit_is_cut_off_and_retried(world):
+@pytest.mark.parametrize("encoding", ["identity", "gzip"])
+def test_an_answer_past_the_size_limit_is_cut_off_and_retried(world, encoding):
     world.source.create()
-    world.faults.add("/diagnose", body=b" " * (RESPONSE_BYTES_MAX * 12))
+    piece = b" " * RESPONSE_BYTES_MAX
+    body = gzip.compress(piece) * 500 if encoding == "gzip" else piece * 12
+    world.faults.add("/diagnose", body=body, headers={"Content-Encoding": encoding})
     daemon = world.start(before=capped)
     assert "more than 16 MiB" in eventually(lambda: daemon.logs("retrying"))[0]["message"]
     world.until_in_step()
@@ -87,23 +91,7 @@ def test_records_as_large_as_the_server_allows_are_within_the_limits(world):
     assert world.mirror() == world.source.visible()
 
 
-def nested(depth):
-    return msgspec.Raw(b"[" * depth + b"]" * depth)
-
-
-@pytest.mark.both
-def test_a_record_nested_500_deep_is_stored_and_compared(world):
-    record = world.source.create("deep", data=nested(500))
-    world.once()
+def test_a_record_nested_a_million_deep_is_stored(world):
+    world.source.create("deep", data=msgspec.Raw(b"[" * 10**6 + b"]" * 10**6))
+    world.once(before=capped)
     assert world.mirror() == world.source.visible()
-    with world.source.unjournaled():
-        world.source.update(record, "deeper", data=nested(500))
-    assert reconcile(world).json()["changed"] == 1
-
-
-@pytest.mark.parametrize("first_run", [True, False])
-def test_a_record_nested_past_the_limit_halts_with_the_cause(world, first_run):
-    if not first_run:
-        loaded(world)
-    world.source.create("deep", data=nested(1_000_000))
-    assert "nested too deeply" in world.once(code=3, before=capped).logs("halted")[0]["message"]

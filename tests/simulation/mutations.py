@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 SEEDS = 120
 TESTS = [
     f"tests/engine/test_{name}.py"
-    for name in ("second_reads", "protocol", "guest", "scan", "hidden_restores", "following", "clock")
+    for name in ("second_reads", "protocol", "guest", "busy", "scan", "hidden_restores", "following", "clock")
 ]
 TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py"]
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
@@ -25,9 +25,11 @@ MUTATIONS = {
     "a diagnose follows each page's reads": (FEED, "await self._diagnose(self._reading[0].calls)", "self._horizon.tip"),
     "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:"),
     "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass"),
-    "a reopened connection discards": ("sources/qilbeedb/horizon.py", "reopened = response", "reopened = False and response"),
-    "a late diagnose discards": ("sources/qilbeedb/horizon.py", "late = response", "late = False and response"),
-    "a peer that closes connections makes progress": ("sources/qilbeedb/horizon.py", "if was_strict and (", "if ("),
+    "a reopened connection discards": ("sources/qilbeedb/horizon.py", "if response.reopened_at > asked_at:", "if False:"),
+    "a late diagnose discards": ("sources/qilbeedb/horizon.py", "if waited > LATE", "if False and waited > LATE"),
+    "a proxy's 503 discards": ("sources/qilbeedb/horizon.py", "if api.unavailable_at > asked_at:", "if False:"),
+    "a scan leaves the lock free": ("sources/qilbeedb/budget.py", "response.answered_at + response.seconds - self.round_trip", "0"),
+    "a peer that closes connections makes progress": ("sources/qilbeedb/horizon.py", "if was_strict and gap", "if gap"),
     "only an explained read is settled": (SETTLE, "explained = record is not None and record.revision == change.revision", "explained = True"),
     "a second read waits for the horizon": ("store/records.py", "[self.stream_id, position - SIGN, limit]", "[self.stream_id, SIGN - 1, limit]"),
     "a second read that differs is a new read": (SETTLE, "if agrees and note == asked_for:", "if True:"),
@@ -35,7 +37,7 @@ MUTATIONS = {
     "a rewritten revision halts": (SETTLE, "return record.revision < last or rewritten", "return record.revision < last"),
     "a record alive after a null halts": (SETTLE, "return record.revision <= last and not (own or inherited)", "return False"),
     "expiry can explain a null": (SETTLE, " and not (own or inherited)", ""),
-    "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as="protocol_violation",', 'halt_as="history_incompatible", patience=1,'),
+    "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as=Reason.PROTOCOL_VIOLATION,', 'halt_as=Reason.HISTORY_INCOMPATIBLE, patience=1,'),
     "a read older than its event discards": (SETTLE, "if record and record.revision < change.revision:", "if False:"),
     "a settled row never goes back": (SETTLE, "elif known and not note and self._revisions.get(key, -1) >= change.revision:", "elif False:"),
     "an earlier read never overwrites a later one": (FEED, "all(call.answer for call in stale)", "True"),

@@ -9,9 +9,8 @@ from pathlib import Path
 from consumer.sandbox import Qilbee
 from consumer.sandbox.reply import Refusal
 from tests.simulation.effects import Receiver
+from tests.simulation.wires import HOOK
 from tests.simulation.world import World
-
-HOOK = "http://127.0.0.1:2/hook"
 
 
 @cache

@@ -6,6 +6,8 @@ from consumer.errors import Retryable
 from consumer.net.network import Response
 from tests.simulation.machine import WouldBlock
 
+HOOK = "http://127.0.0.1:2/hook"
+
 
 class Connection:
     def __init__(self, world, endpoint):
@@ -19,6 +21,8 @@ class Connection:
         if self._connected_to not in (None, world.restarts):
             self._reopened_at = world.loop.time()  # silently, as httpx does
         self._connected_to = -1 if world.closes_connections else world.restarts
+        if self._url != HOOK and chance() < world.busy_share:
+            return self._response(*world.busy_answer)
         fault = chance() / world.flakiness if world.faulty else math.inf
         if fault < 0.2:
             self._break("the request was lost")
@@ -56,4 +60,4 @@ class Connection:
         raise Retryable(why)
 
     def _response(self, status, headers, body):
-        return Response(status, headers, body, self._reopened_at, self._world.loop.time())
+        return Response(status, headers, body, self._reopened_at, self._world.loop.time(), self._world.latency)

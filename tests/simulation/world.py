@@ -24,6 +24,7 @@ from tests.simulation.oracle import Oracle
 from tests.simulation.wires import Connection
 
 SETTLE_SECONDS = 150
+BUSY_ANSWERS = [(503, {}, b'{"error": {"code": "retrieval_busy"}}'), (503, {}, b"from a proxy"), (429, {}, b"")]
 
 
 class World:
@@ -40,6 +41,7 @@ class World:
         self.flakiness = choice([1e-9, 0.01, 0.05])
         self.slowness = choice([0, 0, 0.003])
         self.closes_connections = self.random.random() < 0.1
+        self.busy_share, self.busy_answer = choice([0, 0, 0.1, 0.35]), choice(BUSY_ANSWERS)  # these never stop
         self.workers, self.commands, self._images = [], [], [blank()]
         self._failure, self._evidence = None, 0
         self._digest, self._trace = hashlib.sha256(), trace

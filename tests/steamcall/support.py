@@ -45,7 +45,8 @@ class SteamWorld(World):
 
     def follow(self):
         """Starts the daemon, and waits until it has loaded and is listening or polling."""
-        opened, daemon = self.steam.count("/stream"), self.start()
+        checks = 1 if self.progress().get("loaded") else 2  # each check of the cursor opens a stream too
+        opened, daemon = self.steam.count("/stream") + checks, self.start()
         if self.stream.get("follow") != "replay":
             eventually(lambda: self.steam.count("/stream") > opened and self.steam.streams)
         eventually(lambda: self.progress().get("loaded"))

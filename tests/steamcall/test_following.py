@@ -87,7 +87,7 @@ def test_a_closing_frame_reconnects_after_its_delay_and_is_no_trouble(world):
     world.steam.write(2)
     world.until_in_step()
     assert time.monotonic() - closed_at >= 0.3
-    assert world.steam.count("/stream") == 2
+    assert world.steam.count("/stream") == 4  # two of them checked the cursor
     assert daemon.logs("retrying") == []
 
 
@@ -135,7 +135,7 @@ def test_a_stream_that_does_not_open_is_tried_again(world, fault):
     daemon = world.start()
     world.until_in_step()
     assert time.monotonic() - times[0] >= int(fault.get("headers", {}).get("retry-after", 0))
-    assert daemon.logs("retrying")
+    assert bool(daemon.logs("retrying")) == (fault["status"] < 400)  # a busy one is only sent again
     assert not world.steam.count("/elsewhere")
 
 
@@ -145,7 +145,7 @@ def test_an_endless_line_ends_the_connection_and_keeps_the_events_before_it(worl
     world.steam.push(b"data: " + b"x" * 2**24)
     world.steam.write(2)
     world.until_in_step()
-    assert world.steam.count("/stream") == 2
+    assert world.steam.count("/stream") == 5  # three of them checked the cursor
 
 
 @pytest.mark.parametrize("way", ["sse", "replay"])
@@ -172,7 +172,7 @@ def test_once_ends_however_busy_the_project_is(world):
 
 @pytest.mark.parametrize("status", [401, 403, 404, 409])
 def test_an_authority_error_blocks(world, status):
-    world.faults.add(status=status, body=world.steam.key, times=None)
+    world.faults.add(status=status, body=f'{{"key": "{world.steam.key}"}}', times=None)
     assert world.steam.key not in world.once(code=4).err
     assert world.steam.count() == 1
 

@@ -60,7 +60,7 @@ def test_a_listing_that_pages_for_ever_is_cut_short_and_says_so(world, budget):
     assert next(numbers) <= budget.get("listing_pages", 11)
 
 
-@pytest.mark.parametrize("route", ["/events", "/refreshes"])
+@pytest.mark.parametrize("route", ["/stream", "/refreshes"])
 @pytest.mark.parametrize("code", ["event_recovery_required", "invalid_cursor"])
 def test_a_refused_cursor_repeats_the_handover_and_leaves_a_gap(world, route, code):
     world.steam.write(3)
@@ -72,7 +72,7 @@ def test_a_refused_cursor_repeats_the_handover_and_leaves_a_gap(world, route, co
 
 def test_three_refusals_halt_and_a_later_reconcile_loads(world):
     world.steam.write(3)
-    world.faults.add("/events", status=410, body="not json", times=None)
+    world.faults.add("/stream", status=410, body="not json", times=None)
     world.once(code=3)
     assert world.state() == ("halted", "recovery_required")
     assert world.steam.count("/refreshes") == 3

@@ -1,16 +1,20 @@
-"""Sends one request to QilbeeDB, and turns each way that it can fail into the worker's response."""
+"""Sends one request to QilbeeDB, and maps each failure to a class of `consumer.errors`."""
 
-import contextlib
-from collections.abc import Iterator
+import math
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 
+from consumer.base import jsontext
 from consumer.base.secrets import Key
 from consumer.errors import Blocked, ConsumerError, Diverged, Refetch, Retryable, TooLarge
+from consumer.net.busy import retry_while_busy
 from consumer.net.network import Endpoint, Network, Pool, Request, Response
+from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire
+from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checks import violation
 
 T = TypeVar("T")
@@ -28,11 +32,13 @@ ROUTES = {
     "batch": "/api/v1/memory/records/batch",
     "query": "/api/v1/memory/query",
 }
+HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "gzip"}
 REQUESTS_IN_FLIGHT = 8
+ENVELOPE_DEPTH = 5  # all that lies deeper in an answer is inside a record, which is decoded by itself
 
 
 class OverBudget(TooLarge):
-    """A 400 on a read that is valid by our own check: the server words both causes alike."""
+    """A 400 on a read. The server has one code for a bad request and for too much work, and ours are valid."""
 
 
 class Api:
@@ -46,7 +52,9 @@ class Api:
         seconds: float = 30,
     ) -> None:
         self.key, self.origin, self.now = key, endpoint.origin, network.runtime.now
-        self._seconds = seconds
+        self.budget = network.shared(("qilbeedb", endpoint.origin), ServerBudget)
+        self.unavailable_at = -math.inf  # the last 503 that did not come from the server itself
+        self._seconds, self.runtime = seconds, network.runtime
         # Diagnoses keep connections of their own: one that outlives a read shows that no restart followed it.
         self._others = network.pool(endpoint, "feed", REQUESTS_IN_FLIGHT)
         self._pools: dict[str, Pool] = {
@@ -57,22 +65,26 @@ class Api:
 
     async def call(self, route: str, body: object, answer: type[T]) -> tuple[T, Response]:
         """With no body, the request is a GET."""
-        headers = {"Authorization": f"Bearer {self.key.value}", "Content-Type": "application/json"}
+        headers = {"Authorization": f"Bearer {self.key.value}", **HEADERS}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         request = Request(route, method, ROUTES[route], headers, content, self._seconds)
-        response = await self._pools.get(route, self._others).send(request)
+        response = await retry_while_busy(partial(self._send, request), self.runtime, self._seconds)
         if response.status != 200:
             raise self._failure(route, response)
-        with self.decoding(route, response):
-            return msgspec.json.decode(response.body, type=answer), response
+        return self._decoded(route, response, answer), response
 
-    @contextlib.contextmanager
-    def decoding(self, route: str, response: Response) -> Iterator[None]:
+    async def _send(self, request: Request) -> Response:
+        send = partial(self._pools.get(request.route, self._others).send, request)
+        response = await (self.budget.scan_page(send) if request.route == "query" else send())
+        self.budget.answered(response)
+        if response.status == 503 and error_code(response.body) != "retrieval_busy":
+            self.unavailable_at = response.answered_at
+        return response
+
+    def _decoded(self, route: str, response: Response, shape: type[T]) -> T:
         try:
-            yield
-        except RecursionError:
-            raise violation(f"the answer of {ROUTES[route]} is nested too deeply") from None
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return jsontext.decode(response.body, shape, ENVELOPE_DEPTH)
+        except UNDECODABLE as error:
             misshapen = isinstance(error, msgspec.ValidationError) and is_json(response.body)
             if route == "identity" and (misshapen or "json" not in response.headers.get("content-type", "")):
                 raise self._unsupported(route, "something else") from None
@@ -85,22 +97,27 @@ class Api:
         said = f"{self._where(route)} answered {status}{f' {code}' if code else ''}"
         if status in (401, 403):
             lack = "does not know this key" if status == 401 else "refuses this key a capability, or this scope"
-            return Blocked("unauthorized", f"{said}: the server {lack}.")
+            return Blocked(Reason.UNAUTHORIZED, f"{said}: the server {lack}.")
+        wrong_url = status in (404, 405) and route == "identity" and not self.budget.round_trip  # it has never answered
+        if status in (400, 404, 405, 409) and not (response.is_json_object or wrong_url):
+            return Retryable(
+                f"{said}, and not in JSON, as a proxy may while the server restarts. If it lasts, check url."
+            )
         if status in (404, 405) or status < 400 or (status == 400 and route == "identity"):
             return self._unsupported(route, str(status))
         if code == "storage_inconsistency":
-            return Retryable(f"{said}.", halt_as="storage_inconsistency", patience=1)
+            return Retryable(f"{said}.", halt_as=Reason.STORAGE_INCONSISTENCY, patience=1)
         if code == "journal_history_conflict":
-            return Diverged(f"{said}, for a position that its diagnose accepted.", halt_as="protocol_violation")
+            return Diverged(f"{said}, for a position that its diagnose accepted.", halt_as=Reason.PROTOCOL_VIOLATION)
         if code in ("revision_conflict", "checkpoint_regression"):
             return Refetch(f"{said}: the checkpoint was moved by someone else.")
-        if status in (400, 409) and is_json(response.body):  # any other body is a proxy's
+        if status in (400, 409):
             return OverBudget(f"{said}.") if status == 400 and route in ("batch", "query") else violation(said)
         return Retryable(f"{said}.", retry_after=response.retry_after(self.now()))
 
     def _unsupported(self, route: str, got: str) -> Blocked:
         return Blocked(
-            "unsupported_server",
+            Reason.UNSUPPORTED_SERVER,
             f"We expected QilbeeDB's answer from {self._where(route)}, and got {got}. "
             "It is not QilbeeDB, or is too old to have that route.",
         )
@@ -111,7 +128,7 @@ class Api:
 
 def is_json(body: bytes) -> bool:
     try:
-        msgspec.json.decode(body, type=msgspec.Raw)
+        jsontext.decode(body, msgspec.Raw)
     except UNDECODABLE:
         return False
     return True

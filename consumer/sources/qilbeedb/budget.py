@@ -1,18 +1,47 @@
-"""The limits that all of a process's streams share on one server, which has users of its own."""
+"""Limits on the load that all of a process's streams together put on one server."""
 
 import asyncio
+import math
+from collections.abc import Awaitable, Callable
 
 from consumer.base.runtime import monotonic
+from consumer.net.network import Response
 
 IDLE_POLLS_PER_SECOND = 50
 ANSWER_BYTES = 2**20
+FAILED_SCAN_PAUSE_SECONDS_MAX = 5
 
 
 class ServerBudget:
     def __init__(self) -> None:
         self.pages_held = 0  # fetched and not yet applied
         self.bytes_held = 0  # read and not yet applied
-        self._next_idle_poll = 0.0
+        self._fastest_seconds = math.inf
+        self._next_idle_poll = self._next_scan_page = 0.0
+        self._scanning = asyncio.Lock()
+
+    @property
+    def round_trip(self) -> float:
+        """The quickest answer so far, in seconds. Whatever a request takes beyond it counts as the server's work."""
+        return 0 if math.isinf(self._fastest_seconds) else self._fastest_seconds
+
+    def answered(self, response: Response) -> None:
+        if response.status == 200:
+            self._fastest_seconds = min(self._fastest_seconds, response.seconds)
+
+    async def scan_page(self, send: Callable[[], Awaitable[Response]]) -> Response:
+        """A scan page holds the server's write lock, so the lock is then left free for as long again."""
+        async with self._scanning:
+            if (wait := self._next_scan_page - monotonic()) > 0:
+                await asyncio.sleep(wait)
+            asked = monotonic()
+            try:
+                response = await send()
+            except BaseException:  # the server may still be at work on it
+                self._next_scan_page = monotonic() + min(monotonic() - asked, FAILED_SCAN_PAUSE_SECONDS_MAX)
+                raise
+            self._next_scan_page = response.answered_at + response.seconds - self.round_trip
+            return response
 
     async def idle_turn(self) -> None:
         now = monotonic()

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from consumer.errors import Halt
 from consumer.model import Record
+from consumer.reasons import Reason
 from consumer.sources.qilbeedb.wire import ChangesPage, Cursor, Diagnostics
 
 HEX_AS_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
@@ -12,7 +13,7 @@ ID, DIGEST = b"00000000-0000-0000-0000-000000000000", b"0" * 64
 
 
 def violation(what: str) -> Halt:
-    return Halt("protocol_violation", f"The server broke its contract: {what}.")
+    return Halt(Reason.PROTOCOL_VIOLATION, f"The server broke its contract: {what}.")
 
 
 def require(condition: object, otherwise: str) -> None:

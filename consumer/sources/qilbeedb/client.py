@@ -1,15 +1,18 @@
 """QilbeeDB's routes for one scope and consumer id. Every answer comes back checked."""
 
+import contextlib
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from consumer.base import jsontext
 from consumer.base.runtime import monotonic
 from consumer.errors import TooLarge
 from consumer.model import Record
 from consumer.net.network import Response
+from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import checks, wire
 from consumer.sources.qilbeedb.api import Api, OverBudget
 from consumer.sources.qilbeedb.budget import RequestSize
@@ -20,6 +23,7 @@ PAGE_EVENTS_MAX = 256
 READ_IDS_MAX = 100
 SCAN_RECORDS_MAX = 1000
 SCAN_KEYS_MAX = 10_000
+NULL = msgspec.Raw(b"null")
 
 
 class Span(NamedTuple):
@@ -69,14 +73,12 @@ class Client:
         try:
             answer, response = await self._ask("batch", wire.Batch, version=1, record_ids=ids)
         except TooLarge as error:
-            self._halve(self.reads, len(ids), error)
+            self._halve(self.reads, len(ids), error, ids[0])
             low, high = await self.read(ids[: len(ids) // 2]), await self.read(ids[len(ids) // 2 :])
             evaluated_at = max(low.evaluated_at_millis, high.evaluated_at_millis)
             return Answer(low.records | high.records, evaluated_at, low.size + high.size, low.span)
         entries = answer.batch.entries
-        with self.api.decoding("batch", response):
-            texts = [str(entry.record, "utf-8") for entry in entries]
-            found = [None if text == "null" else wire.parse(text) for text in texts]
+        found = [None if entry.record == NULL else record_of(entry.record) for entry in entries]
         named = [record.record_id if record else key for key, record in zip(ids, found, strict=False)]
         checks.require([e.record_id for e in entries] == ids == named, "a batch read answers for other ids")
         self.reads.answered(len(found) - found.count(None), weight(response))
@@ -93,9 +95,13 @@ class Client:
                 answer, response = await self._ask("query", wire.Query, version=1, filter=asked)
                 break
             except TooLarge as error:
-                self._halve(self._scans, keys if isinstance(error, OverBudget) else limit, error)
-        with self.api.decoding("query", response):
-            records = [wire.parse(str(raw, "utf-8")) for raw in answer.page.records]
+                self._halve(
+                    self._scans,
+                    keys if isinstance(error, OverBudget) else limit,
+                    error,
+                    f"the next after {after or 'the start'}",
+                )
+        records = [record_of(raw) for raw in answer.page.records]
         checks.check_listing(records, after, answer.page.next_after)
         self._scans.answered(len(records), weight(response))
         return records, answer.page.next_after, Span(asked_at, response.answered_at)
@@ -138,10 +144,20 @@ class Client:
         checks.require(answer.scope == self.scope, f"an answer to {route} is for another scope")
         return answer, response
 
-    def _halve(self, size: RequestSize, asked: int, error: TooLarge) -> None:
+    def _halve(self, size: RequestSize, asked: int, error: TooLarge, first: str) -> None:
         if asked == 1:
-            raise checks.violation(f"even one record is too much to read. {error.message.rstrip('.')}")
+            raise checks.violation(f"even one record ({first}) is too much to read. {error.message.rstrip('.')}")
         size.refused(asked)
+
+
+def record_of(raw: msgspec.Raw) -> Record:
+    try:
+        return wire.parse(str(raw, "utf-8"))
+    except UNDECODABLE as error:
+        name = "with no id"
+        with contextlib.suppress(*UNDECODABLE):
+            name = repr(jsontext.decode(bytes(raw), wire.Named, depth=1).record_id[:36])
+        raise checks.violation(f"in record {name}, {str(error)[:200]}. Correct or delete it on the server") from None
 
 
 def weight(response: Response) -> int:

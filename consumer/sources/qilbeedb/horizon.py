@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Sequence
 
-from consumer.base.runtime import monotonic
+from consumer.base.runtime import monotonic, off_loop
 from consumer.errors import Diverged, Refetch, Waiting
 from consumer.net.network import Response
+from consumer.reasons import Reason
 from consumer.sources.qilbeedb.client import Client, Span
 from consumer.sources.qilbeedb.wire import Cursor, Diagnostics
 
 LATE_SECONDS = 3
+LATE_ROUND_TRIPS = 8  # on top, since a page takes several requests however slow they are
 KEY_SECONDS = 0.25
 
 
@@ -34,13 +36,13 @@ class Horizon:
         async with self._turn:
             if monotonic() >= self._key_due:
                 self._key_due = monotonic() + KEY_SECONDS
-                if self._client.api.key.changed():
+                if await off_loop(self._client.api.runtime, self._client.api.key.changed):
                     raise Refetch("The key has changed, so its identity is checked again.")
             seen, response = await self._client.diagnose(self.tip)
             if seen.witness_status != "compatible":
                 raise Diverged(
                     f"The server no longer holds position {self.tip.sequence}, which it reported as its tip.",
-                    halt_as="protocol_violation",
+                    halt_as=Reason.PROTOCOL_VIOLATION,
                 )
             if reads:
                 self._require_no_gap(reads, response)
@@ -48,13 +50,24 @@ class Horizon:
             return seen
 
     def _require_no_gap(self, reads: Sequence[Span], response: Response) -> None:
-        """A restore restarts the server, so a new connection or a long pause may hide one.
+        """A restore restarts the server, so a new connection, a proxy's 503 or a long pause may hide one.
 
         After one discard we go on until a diagnose has no gap. Otherwise a slow peer, or one that closes
         every connection, would stop us for ever. Second reads and `verify` still guard such a peer's rows.
         """
-        reopened = response.reopened_at > min(span.asked_at for span in reads)
-        late = response.answered_at - min(span.answered_at for span in reads) > LATE_SECONDS
-        was_strict, self._client.strict = self._client.strict, not (reopened or late)
-        if was_strict and (reopened or late):
-            raise Refetch(f"A diagnose came {'on a new connection' if reopened else 'seconds'} after its reads.")
+        gap = self._gap(reads, response)
+        was_strict, self._client.strict = self._client.strict, not gap
+        if was_strict and gap:
+            raise Refetch(f"A diagnose {gap}.")
+
+    def _gap(self, reads: Sequence[Span], response: Response) -> str | None:
+        """`retrieval_busy` is no gap: only a running server says it."""
+        api, asked_at = self._client.api, min(span.asked_at for span in reads)
+        if response.reopened_at > asked_at:
+            return "came on a new connection after its reads"
+        if api.unavailable_at > asked_at:
+            return "followed a 503 that may hide a restart"
+        waited = response.answered_at - min(span.answered_at for span in reads)
+        if waited > LATE_SECONDS + LATE_ROUND_TRIPS * api.budget.round_trip:
+            return "came seconds after its reads"
+        return None

@@ -30,6 +30,9 @@ class QilbeeStream(BaseStream):
     def implied(cls, name: str) -> dict[str, Any]:
         return {"consumer_id": name}
 
+    def reserved_headers(self) -> tuple[str, ...]:
+        return ("authorization",)
+
     @property
     def private(self) -> bool:
         return self.scope.visibility == "private"

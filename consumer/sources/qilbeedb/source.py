@@ -15,7 +15,6 @@ from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Sourc
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
-from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint, as_receipt, from_receipt
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
 from consumer.sources.qilbeedb.feed import Feed
@@ -44,7 +43,7 @@ class Qilbee(Source, Checkpointed, Verifiable):
         self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
         self.key, self.commit_seconds = key, settings.commit_seconds
         self._settings, self._runtime = settings, network.runtime
-        self._budget = network.shared(("qilbeedb", endpoint.origin), ServerBudget)
+        self._budget = api.budget
         self._checkpoint = ServerCheckpoint(self.client, None)
 
     async def identify(self) -> wire.Credential:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from consumer.base import jsontext
 from consumer.model import Record, Witness
 
 Count = Annotated[int, Meta(ge=0)]
@@ -193,8 +194,11 @@ class Derivation(Struct, gc=False):
     sources: list[Cited]
 
 
-class Memory(Struct, gc=False):
+class Named(Struct, gc=False):
     record_id: str
+
+
+class Memory(Named, gc=False):
     revision: Count
     created_at_millis: Millis
     modified_at_millis: Millis
@@ -202,13 +206,12 @@ class Memory(Struct, gc=False):
     derivation: Derivation | None = None
 
 
-decode_memory = msgspec.json.Decoder(Memory).decode
-
-
 def parse(text: str) -> Record:
     """Keeps the server's JSON untouched, beside the fields that are read out of it."""
-    memory = decode_memory(text)
+    memory = jsontext.decode(text, Memory)
     payload = memory.payload
+    if memory.revision >> 64 or (memory.derivation and any(it.revision >> 64 for it in memory.derivation.sources)):
+        raise msgspec.ValidationError("a revision has more than 64 bits")
     content, kind = payload.content, payload.episode_type
     more = content.secondary or content.context or ""
     return Record(

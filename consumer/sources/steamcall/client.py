@@ -1,4 +1,4 @@
-"""Asks SteamCall, and turns each way that it can fail into the worker's response.
+"""Sends requests to SteamCall, and maps each failure to a class of `consumer.errors`.
 
 It can send nothing but GET, so it can never order a paid refresh.
 """
@@ -6,6 +6,7 @@ It can send nothing but GET, so it can never order a paid refresh.
 import contextlib
 import re
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
@@ -15,7 +16,9 @@ from consumer.base.secrets import Key
 from consumer.base.text import printable
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
 from consumer.model import Gap
+from consumer.net.busy import retry_while_busy
 from consumer.net.network import Endpoint, Network, Request, Response
+from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.settings import SteamCallStream
@@ -39,17 +42,17 @@ class Refused(Halt):
 
 
 def refused(said: str) -> Refused:
-    return Refused("recovery_required", f"{said}: SteamCall cannot go on from our cursor.")
+    return Refused(Reason.RECOVERY_REQUIRED, f"{said}: SteamCall cannot go on from our cursor.")
 
 
 def unauthorized(said: str) -> Blocked:
-    advice = "The worker asks again when its key file changes, on `consumer resume`, or after a restart."
-    return Blocked("unauthorized", f"{said}. {advice}", retry_after=None)
+    advice = "The worker asks again when its key file changes, on a resume, or after a restart."
+    return Blocked(Reason.UNAUTHORIZED, f"{said}. {advice}", retry_after=None)
 
 
 class Client:
     def __init__(self, settings: SteamCallStream, endpoint: Endpoint, key: Key, network: Network) -> None:
-        self._settings, self._key, self._now = settings, key, network.runtime.now
+        self.settings, self._key, self._runtime = settings, key, network.runtime
         self._origin, self._project = endpoint.origin, wire.PROJECT.format(project_id=settings.project_id)
         self._requests = network.pool(endpoint, "steamcall", REQUESTS_IN_FLIGHT)
         self._streams = network.pool(endpoint, f"stream of {settings.project_id}", 1)  # it holds its thread
@@ -57,14 +60,14 @@ class Client:
     async def checkpoint(self) -> wire.Checkpoint:
         return await self._get("checkpoint", {}, wire.Checkpoint)
 
-    async def try_cursor(self, cursor: str) -> wire.Coverage:
-        """Raises `Refused` unless events can go on from it."""
+    async def coverage(self, cursor: str) -> wire.Coverage:
+        """The notices that stand at a cursor. Raises `Refused` unless events can go on from it."""
         return await self._get("replay", {"after": cursor, "limit": 1}, wire.Coverage)
 
     async def replay(self, after: str) -> wire.Replay:
         page = await self._get("replay", {"after": after, "limit": wire.PAGE_ITEMS_MAX}, wire.Replay)
         for item in page.items:
-            if item.event.project_id != self._settings.project_id:
+            if item.event.project_id != self.settings.project_id:
                 raise violation(f"event {item.event.id} belongs to another Project")
         if page.has_more and (not page.items or page.items[-1].cursor == after):
             raise violation("a replay page promises more events, and does not move on")
@@ -89,8 +92,8 @@ class Client:
 
     async def refresh(self, refresh_id: str) -> wire.Refresh | None:
         """None for a 404, since a restore can take a refresh away. It may also mean that the Project is gone."""
-        response = await self._requests.send(self._request("refresh", {}, refresh_id))
-        if response.status == 404:
+        response = await self._send(self._request("refresh", {}, refresh_id))
+        if response.status == 404 and response.is_json_object:
             return None
         found = self._decoded("refresh", response, wire.Refresh)
         if found.refresh_id != refresh_id:
@@ -101,9 +104,10 @@ class Client:
     async def stream(self, after: str) -> AsyncIterator[AsyncIterator[bytes]]:
         """Always from a cursor: without one, a stream joins at the present and hides what came before."""
         request = self._request("stream", {})
-        headers = {**request.headers, "Accept": EVENT_STREAM, "Last-Event-ID": after}
-        request = request._replace(headers=headers, seconds=self._settings.idle_seconds, streamed=True)
-        async with self._streams.stream(request) as (response, chunks):
+        headers = {**request.headers, "Accept": EVENT_STREAM, "Accept-Encoding": "identity", "Last-Event-ID": after}
+        request = request._replace(headers=headers, seconds=self.settings.idle_seconds, streamed=True)
+        async with self._streams.streaming() as (send, chunks):
+            response = await retry_while_busy(partial(send, request), self._runtime, self.settings.timeout_seconds)
             if response.status != 200:
                 raise self._failure("stream", response)
             if media_type(response.headers.get("content-type", "")) != EVENT_STREAM:
@@ -114,13 +118,16 @@ class Client:
             yield chunks
 
     async def _get(self, route: str, query: Mapping[str, object], shape: type[T]) -> T:
-        return self._decoded(route, await self._requests.send(self._request(route, query)), shape)
+        return self._decoded(route, await self._send(self._request(route, query)), shape)
+
+    async def _send(self, request: Request) -> Response:
+        return await retry_while_busy(partial(self._requests.send, request), self._runtime, request.seconds)
 
     def _request(self, route: str, query: Mapping[str, object], refresh_id: str = "") -> Request:
         path = self._project + wire.ROUTES[route].format(refresh_id=quote(refresh_id, safe=""))
-        headers = {wire.KEY_HEADER: self._key.value, "Accept": "application/json"}
+        headers = {wire.KEY_HEADER: self._key.value, "Accept": "application/json", "Accept-Encoding": "gzip"}
         target = f"{path}?{urlencode(query)}" if query else path
-        return Request(route, "GET", target, headers, seconds=self._settings.timeout_seconds)
+        return Request(route, "GET", target, headers, seconds=self.settings.timeout_seconds)
 
     def _decoded(self, route: str, response: Response, shape: type[T]) -> T:
         if response.status != 200:
@@ -135,6 +142,11 @@ class Client:
     def _failure(self, route: str, response: Response) -> ConsumerError:
         status, words = response.status, error_words(response.body)
         said = f"{self._where(route)} answered {status}" + (f" ({', '.join(words)})" if words else "")
+        if status in (400, 404) and not response.is_json_object:
+            return Retryable(
+                f"{said}, and not in JSON, as a proxy may while the server restarts. "
+                "If it lasts, check url and project_id."
+            )
         if status in AUTHORITY:
             return unauthorized(f"{said}: {AUTHORITY[status]}")
         blames_cursor = route in ("replay", "stream") and wire.INVALID_REQUEST not in words
@@ -145,7 +157,7 @@ class Client:
             return violation(said)
         if status < 400:
             return Retryable(f"{said}. No redirect is followed, so check the url.")
-        return Retryable(f"{said}.", retry_after=response.retry_after(self._now()))
+        return Retryable(f"{said}.", retry_after=response.retry_after(self._runtime.now()))
 
     def _where(self, route: str) -> str:
         return self._origin + self._project + wire.ROUTES[route]
@@ -164,8 +176,8 @@ def error_words(body: bytes) -> list[str]:
 
 
 def noticed(text: str) -> str:
-    """A notice of any kind is shown, so it is made fit to show and to store."""
-    return printable(text[:NOTICE_CHARACTERS_MAX])
+    """The server's own words in a notice, cut short and made printable."""
+    return printable(text[:NOTICE_CHARACTERS_MAX]).replace("`", "'")  # backticks mark our own hints
 
 
 def gaps_of(page: wire.Coverage) -> list[Gap]:

@@ -103,7 +103,7 @@ class Feed:
     async def _watch_coverage(self) -> None:
         """The stream has no frame for coverage notices, so the same stretch is replayed behind it."""
         with contextlib.suppress(ConsumerError):  # standing notices need not wait for the first round
-            await self._buffer.add_notices(await self._client.try_cursor(self._buffer.cursor))
+            await self._buffer.add_notices(await self._client.coverage(self._buffer.cursor))
         while True:
             await asyncio.sleep(self._settings.poll_seconds * POLLS_PER_COVERAGE_CHECK)
             await self._ask_for_notices()

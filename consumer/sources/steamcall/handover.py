@@ -11,7 +11,8 @@ from consumer.base.text import timestamp
 from consumer.errors import Halt
 from consumer.model import Gap, Record, ScanPage
 from consumer.sources.steamcall import wire
-from consumer.sources.steamcall.client import Client, Refused, gaps_of, noticed
+from consumer.sources.steamcall.client import Client, Refused, noticed
+from consumer.sources.steamcall.cursor import checked_gaps
 from consumer.sources.steamcall.position import Position
 from consumer.sources.steamcall.refreshes import as_record
 from consumer.sources.steamcall.settings import SteamCallStream
@@ -54,7 +55,7 @@ class Handover:
         while True:
             try:
                 if mark.listed:
-                    gaps = gaps_of(await self._client.try_cursor(mark.checkpoint.cursor))
+                    gaps = await checked_gaps(self._client, mark.checkpoint.cursor)
                     break
                 mark, page = await self._list(mark)
             except Refused as refused:

@@ -19,6 +19,9 @@ class SteamCallStream(BaseStream):
     listing_seconds: float = Field(240, gt=0, le=3600)
     webhook_keys_file: values.File | None = None
 
+    def reserved_headers(self) -> tuple[str, ...]:
+        return ("x-api-key", "last-event-id")
+
     @property
     def needs_receiver(self) -> bool:
         return self.webhook_keys_file is not None

@@ -6,18 +6,16 @@ from typing import Any
 
 from consumer.base.runtime import off_loop
 from consumer.base.secrets import Key
-from consumer.errors import Retryable
 from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
 from consumer.ports import Diagnosis, Follower, ResumePoint, Source, Verifiable
 from consumer.sources.steamcall import refreshes, wire
 from consumer.sources.steamcall.client import Client, Refused
+from consumer.sources.steamcall.cursor import check_cursor
 from consumer.sources.steamcall.feed import Feed
 from consumer.sources.steamcall.handover import Handover
 from consumer.sources.steamcall.position import Position
 from consumer.sources.steamcall.settings import SteamCallStream
-
-READ_PAUSE_SECONDS = (1, 60)
 
 
 class SteamCall(Source, Verifiable):
@@ -33,7 +31,7 @@ class SteamCall(Source, Verifiable):
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
         await off_loop(self._runtime, self.key.refresh)
         if point.witness and not (position := Position.of(point.witness)).provisional:
-            await self.client.try_cursor(position.cursor)
+            await check_cursor(self.client, position.cursor)
         else:
             await self.client.checkpoint()
 
@@ -60,14 +58,14 @@ class SteamCall(Source, Verifiable):
 
     async def read(self, ids: Sequence[str]) -> Reading:
         """A refresh that the server does not know is left out, since nothing is removed for being absent."""
-        found = [refresh for key in ids if (refresh := await self._read_one(key))]
+        found = [refresh for key in ids if (refresh := await self.client.refresh(key))]
         checkpoint = await self.client.checkpoint()  # which also shows that no 404 was about the Project
         records = {refresh.refresh_id: refreshes.as_record(refresh) for refresh in found}
         return Reading(records, Position.at_checkpoint(checkpoint).witness, wire.millis(checkpoint.as_of))
 
     async def holds(self, witness: Witness) -> bool:
         try:
-            await self.client.try_cursor(Position.of(witness).cursor)
+            await check_cursor(self.client, Position.of(witness).cursor)
         except Refused:
             return False
         return True
@@ -89,12 +87,3 @@ class SteamCall(Source, Verifiable):
             return {"witness": None, "witness_status": "not_provided"}
         status = "compatible" if await self.holds(point.witness) else "recovery_required"
         return {"witness": {"applied": Position.of(point.witness).cursor}, "witness_status": status}
-
-    async def _read_one(self, refresh_id: str) -> wire.Refresh | None:
-        """Waits once by itself: starting over at each 429 would never get past a rate limit."""
-        try:
-            return await self.client.refresh(refresh_id)
-        except Retryable as error:
-            least, most = READ_PAUSE_SECONDS
-            await asyncio.sleep(min(most, max(least, error.retry_after)))
-        return await self.client.refresh(refresh_id)
