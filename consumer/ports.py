@@ -84,6 +84,12 @@ class Follower(Protocol):
     def diagnosed(self, verdict: Verdict) -> None:
         """The server has just confirmed the feed's position."""
 
+    def caught_up(self, at_millis: int) -> None:
+        """All that the source had at that time is now applied and durable."""
+
+    def now_millis(self) -> int:
+        """Our own clock."""
+
 
 Confirmed = Callable[[Bookkeeping], Step]
 """Confirmed pages. Called once, inside the transaction, it decides what they change."""
@@ -168,7 +174,12 @@ class Source(Protocol):
 class Checkpointed(Protocol):
     """A source whose server stores each consumer's position. A diagnose reads it, and a commit moves it."""
 
-    commit_seconds: float
+    commit_seconds: float | None
+    """The least time between commits. With None, the engine paces them."""
+
+    def page_behind(self, point: ResumePoint) -> bool:
+        """Whether a page's worth of positions is uncommitted."""
+        return True
 
     def uncommitted(self, point: ResumePoint) -> bool:
         """Whether the checkpoint, as last read or moved, or the receipt is behind."""

@@ -5,7 +5,7 @@ After the diagnose the stages overlap: while one page is applied, later ones are
 
 import asyncio
 
-from consumer.base.runtime import forever, monotonic, race
+from consumer.base.runtime import forever, race
 from consumer.engine.jobs.verify import verify_after_scan
 from consumer.engine.load import load
 from consumer.engine.stream import Stream
@@ -39,8 +39,9 @@ async def apply(stream: Stream, feed: Feed) -> None:
 async def commit(stream: Stream) -> None:
     """Stage 4, commit: the server's checkpoint, if it keeps one, follows the stored witness."""
     while True:
-        await asyncio.sleep(stream.next_commit_at - monotonic())
-        await stream.changed.until(stream.uncommitted)
+        await asyncio.sleep(stream.pace.seconds_of_gap())
+        while not stream.commit_due():
+            await stream.changed.until(stream.commit_due, stream.pace.seconds_to_token() or None)
         await stream.commit()
 
 

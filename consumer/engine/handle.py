@@ -1,11 +1,12 @@
 """The destination and one stream's rows in it, for coroutines: each call runs in an executor's thread."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from consumer.base.runtime import Condition, Runtime
+from consumer.base.runtime import Condition, Runtime, monotonic
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Fenced
 from consumer.ports import Lookup
@@ -30,6 +31,7 @@ class Destination:
         # By server, so that one that hangs cannot take the room of the others.
         self.scan_rooms = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(SCAN_PAGES_HELD_MAX))
         self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
+        self.written_at = self.heartbeat_at = -math.inf  # the last of each to succeed, on the monotonic clock
         self._reads = runtime.executor("destination reads", READERS)
 
     def now_millis(self) -> int:
@@ -59,6 +61,8 @@ class StreamHandle:
         self.changed = Condition()
         self.id = 0
         self.writer: Writer | None = None
+        self.queued_at: float | None = None  # since when a write has been unfinished
+        self.running_since: float | None = None  # since when it has been in its transaction
         self._turn = asyncio.Lock()
 
     @property
@@ -96,7 +100,13 @@ class StreamHandle:
 
     async def write(self, work: Callable[[Transaction], T]) -> T:
         writer, report = self._held(), self.live.report()
-        return await self._in_turn(lambda: writer.write(work, self.effects, report, self.destination.now_millis()))
+        clock = asyncio.get_running_loop().time
+
+        def timed(transaction: Transaction) -> T:
+            self.running_since = clock()
+            return work(transaction)
+
+        return await self._in_turn(lambda: writer.write(timed, self.effects, report, self.destination.now_millis()))
 
     async def reread(self) -> None:
         writer = self._held()
@@ -120,12 +130,15 @@ class StreamHandle:
     async def _in_turn(self, job: Callable[[], T]) -> T:
         """A write outlives a cancelled caller, and the next one waits for it, so none is ever made twice."""
         await self._turn.acquire()
+        self.queued_at = monotonic()
         future = self.destination.writes.submit(job)
         future.add_done_callback(self._written)
         return await asyncio.shield(future)
 
     def _written(self, future: "asyncio.Future[T]") -> None:
-        future.exception()  # a cancelled caller will not ask for it
+        if not future.exception() and self.running_since is not None:  # a cancelled caller will not ask for it
+            self.destination.written_at = monotonic()
+        self.queued_at = self.running_since = None
         if self.writer:
             self.live.changes_applied += self.writer.progress.changes - self.progress.changes
             self.live.progress = self.writer.progress

@@ -140,6 +140,7 @@ class Leases:
 
         if any(handle.writer for handle in handles):
             await self._executor.submit(write)
+        self.destination.heartbeat_at = monotonic()
 
     def _note_change(self, live: LiveStatus) -> None:
         self._changed.add(live.name)

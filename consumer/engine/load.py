@@ -30,7 +30,7 @@ async def apply_listing(stream: Stream) -> None:
         nonlocal logged_at
         await commit_before_sending(stream)
         await stream.write(partial(apply_part, stream, part))
-        stream.live.load_fraction, stream.live.verified_millis = part.page.fraction, stream.destination.now_millis()
+        stream.live.load_fraction = part.page.fraction
         found = part.difference
         # After an error, a page's earlier parts are merged again. That must not reset the backoff.
         if part.ends_page or found.added or found.changed or found.removed:
@@ -44,7 +44,7 @@ async def apply_listing(stream: Stream) -> None:
                 stream=stream.name,
             )
 
-    stored = stream.progress.scan
+    stored, began_millis = stream.progress.scan, stream.now_millis()
     if not (stored and stored.listed):
         await scan(stream, stored.resume if stored else None, apply)
     after = ""
@@ -56,6 +56,8 @@ async def apply_listing(stream: Stream) -> None:
         stream.moves += 1
         after = ids[-1]
     stream.live.load_fraction = None
+    if not (stored and (stored.resume or stored.listed)):  # or some of its pages are older than this call
+        stream.caught_up(began_millis)
 
 
 async def commit_before_sending(stream: Stream) -> None:

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from consumer.base.backoff import Backoff
-from consumer.base.runtime import monotonic, off_loop
+from consumer.base.runtime import off_loop
 from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.live import WORKING
+from consumer.engine.pacing import CommitPace
 from consumer.errors import Halt
 from consumer.model import Verdict
 from consumer.ports import Checkpointed, Confirmed, OpenFeed, Source, Verifiable
 from consumer.reasons import State, explain
 from consumer.sources import registry
 from consumer.store.transaction import Effect, Transaction
+
+FRESH_MILLIS = 5000
 
 
 class Stream(StreamHandle):
@@ -22,8 +25,9 @@ class Stream(StreamHandle):
         self.verifier = source if isinstance(source, Verifiable) else None
         self.live.source, self.live.server = source.kind, source.server
         self.advances = 0  # counts successes that show an error to be over, and so reset the backoff
+        self.stall: str | None = None
         self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck
-        self.next_commit_at = 0.0
+        self.pace = CommitPace(self.checkpoint.commit_seconds if self.checkpoint else None)
         self.on_scan: Callable[[float | None], None] = lambda fraction: None
 
     def backoff(self) -> Backoff:
@@ -34,6 +38,21 @@ class Stream(StreamHandle):
 
     def uncommitted(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.uncommitted(self.progress.point)
+
+    def commit_due(self) -> bool:
+        if not (self.checkpoint and self.uncommitted()):
+            return False
+        return not self.pace.seconds_to_token() or self.checkpoint.page_behind(self.progress.point)
+
+    def now_millis(self) -> int:
+        return self.destination.now_millis()
+
+    def caught_up(self, at_millis: int) -> None:
+        was = self.live.verified_millis
+        if was is None or not at_millis <= was <= self.now_millis():  # only a clock that stepped takes it back
+            self.live.verified_millis = at_millis
+        if was is None or at_millis - was > FRESH_MILLIS:  # readers need not wait for the next heartbeat
+            self.live.on_change(self.live)
 
     def require_binding(self) -> None:
         self.progress.require_binding(self.source.binding)
@@ -47,13 +66,15 @@ class Stream(StreamHandle):
 
     def diagnosed(self, verdict: Verdict) -> None:
         live, was = self.live, self.live.pending
-        live.verified_millis = self.destination.now_millis()
+        if verdict.idle:
+            self.caught_up(self.now_millis())
         live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
         # After an error a clean diagnose is not enough: the state holds until something gets done.
-        if verdict.idle and (live.state in WORKING or not self.uncommitted()):
+        if verdict.idle and (live.state in WORKING or not self.commit_due()):
             self.advances += 1
             self._enter_working_state()
         elif live.state in (State.STARTING, State.WAITING):
+            self.stall = None
             self._enter_working_state()
         if live.pending != was:
             live.on_change(live)
@@ -71,8 +92,10 @@ class Stream(StreamHandle):
     async def commit(self) -> None:
         """The witness is durable by now, so the server's checkpoint never passes it."""
         if self.checkpoint and self.uncommitted():
-            self.next_commit_at = monotonic() + self.checkpoint.commit_seconds
+            full_page = self.checkpoint.page_behind(self.progress.point)
+            self.pace.trying()
             receipt = await self.checkpoint.commit(self.progress.point)
+            self.pace.committed(full_page=full_page)
             await self.write(lambda transaction: transaction.update(receipt=receipt))
             self.live.commits += 1
 
@@ -85,6 +108,15 @@ class Stream(StreamHandle):
         self.live.enter(State.HALTED, halt.reason, message)
         await self.write(store)
 
+    def set_stall(self, cause: str | None) -> None:
+        """While something is stuck without failing, the stream shows as retrying, with that cause."""
+        shown = self.stall is not None and self.live.message == self.stall
+        self.stall = cause
+        if cause and (shown or self.live.state in WORKING):
+            self.live.enter(State.RETRYING, None, cause)
+        elif shown:
+            self._enter_working_state()
+
     def _enter_working_state(self) -> None:
-        if not self.progress.halt:
+        if not (self.progress.halt or self.stall):
             self.live.enter(State.FOLLOWING if self.progress.loaded else State.LOADING)

@@ -15,6 +15,11 @@ from consumer.store.streams import Progress, Report
 if TYPE_CHECKING:  # a reader needs no config
     from consumer.config import Config
 
+SILENT = (
+    "Its worker has stopped reporting. It was killed, or it cannot write because the mirror is locked or a handler "
+    "hangs. Next: read the worker's log or its page, which name the cause."
+)
+
 
 class Statuses(NamedTuple):
     configured: list[dict[str, Any]]  # trouble first
@@ -48,7 +53,8 @@ def stored_statuses(sql: Sql, now_millis: int) -> dict[str, dict[str, Any]]:
     for name, row in streams.every(sql, now_millis).items():
         report = row.report
         if report.state != row.state:
-            report = Report(row.state, verified_millis=report.verified_millis)
+            silent = row.state == "stopped" and row.owner is not None
+            report = Report(row.state, message=SILENT if silent else None, verified_millis=report.verified_millis)
         found[name] = status(name, row.source, report, row.progress)
     return found
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from consumer.base.runtime import AdaptiveSize, Condition, monotonic
 from consumer.model import Gap, Step, Verdict
 from consumer.ports import Bookkeeping, Confirmed, Follower
+from consumer.sources.freshness import Freshness
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import gaps_of
 from consumer.sources.steamcall.position import Position
@@ -29,6 +30,8 @@ class EventBuffer:
         self._items: list[wire.Item] = []
         self._gaps: list[Gap] = []
         self._noticed: set[Gap] = set()
+        self._arrived = 0  # a count of events, since cursors have no order
+        self._freshness = Freshness(follower, 0)
         self._deliveries = self._ended = False
         self._applying_since: float | None = None
         self._signal, self._step_size = Condition(), AdaptiveSize(*STEP_EVENTS)
@@ -36,7 +39,10 @@ class EventBuffer:
     def add(self, items: Sequence[wire.Item]) -> None:
         if items:
             self._items += items
-            self.cursor = items[-1].cursor
+            self.cursor, self._arrived = items[-1].cursor, self._arrived + len(items)
+            # A busy stream never says that it is at the present, but an event follows all that came before it.
+            occurred = wire.millis(items[-1].event.occurred_at)
+            self._freshness.saw(self._arrived, min(occurred, self._follower.now_millis()))
             self._signal.notify()
 
     async def add_page(self, page: wire.Replay) -> None:
@@ -44,6 +50,8 @@ class EventBuffer:
         if page.items and self.asked == self.cursor:
             self.asked = page.items[-1].cursor
         self.add(page.items)
+        if not page.has_more:
+            self._freshness.saw(self._arrived, self._follower.now_millis())
         self.diagnosed(quiet=not page.items)
         await self.room()
 
@@ -62,7 +70,9 @@ class EventBuffer:
 
     def diagnosed(self, *, quiet: bool) -> None:
         """`quiet`: the server has nothing more to send."""
-        self._follower.diagnosed(Verdict(idle=quiet and self._drained()))
+        if idle := quiet and self._drained():
+            self._follower.caught_up(self._follower.now_millis())
+        self._follower.diagnosed(Verdict(idle=idle))
 
     def end(self) -> None:
         self._ended = True
@@ -77,6 +87,7 @@ class EventBuffer:
     async def take(self) -> Confirmed | None:
         if self._applying_since is not None:
             self._step_size.took(monotonic() - self._applying_since)
+            self._freshness.applied(self._arrived - len(self._items))
             if self._deliveries:
                 self._deliveries = False
                 await self.look_for_deliveries()
