@@ -21,6 +21,8 @@ CONTROL_PREFIX = "/sandbox/"
 class Server:
     """`latency` is the least time from a request to its answer, the time spent on it included.
 
+    It stands for the network, so no read slot is held meanwhile. One is held for a reply's `delay`, which comes on top.
+
     `control` answers the paths under /sandbox/, with no added latency. After `stop`, `start` listens
     on the same port again.
     """
@@ -152,8 +154,10 @@ class Connection:
             service, latency, self.is_control = self._server.control, 0.0, True
         with ExitStack() as held:
             reply = service.handle_holding(held, *message)
-            if (remaining := arrived + latency + reply.delay - time.monotonic()) > 0:
-                self._dropped.wait(remaining)
+            if reply.delay:
+                self._dropped.wait(reply.delay)
+        if (remaining := arrived + latency + reply.delay - time.monotonic()) > 0:
+            self._dropped.wait(remaining)
         if reply.dropped:
             return False
         keep_alive = self._server.keep_alive and message.headers.get("connection", "").lower() != "close"

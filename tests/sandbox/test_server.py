@@ -53,7 +53,9 @@ def test_tls(api):
         assert (server.url[:6], get(connection)) == ("https:", 200)
 
 
-def test_slots_are_held_during_latency(api):
+def test_a_slot_is_held_for_as_long_as_a_read_takes(api):
+    api.server.limits.read_seconds = 1
+
     def read(_):
         with connect(server) as connection:
             connection.connect()
@@ -62,7 +64,7 @@ def test_slots_are_held_during_latency(api):
             return connection.getresponse().status
 
     together = threading.Barrier(3)
-    with Server(api.server, latency=1) as server, ThreadPoolExecutor(3) as pool:
+    with Server(api.server) as server, ThreadPoolExecutor(3) as pool:
         started = time.monotonic()
         assert sorted(pool.map(read, range(3))) == [200, 200, 503]
         assert time.monotonic() - started >= 1

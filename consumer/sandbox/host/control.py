@@ -119,6 +119,7 @@ class Settings(Order):
 
     latency_ms: Amount | None = None
     read_slots: Count | None = None
+    read_ms: Amount | None = None
     rate: Amount | None = None
     mix: Mix | None = None
     rate_agents: list[str] | None = None  # whose partitions get the steady writes
@@ -130,6 +131,8 @@ class Settings(Order):
                 server.latency = self.latency_ms / 1000
         if self.read_slots is not None:
             world.qilbee.limits.read_slots = self.read_slots
+        if self.read_ms is not None:
+            world.qilbee.limits.read_seconds = self.read_ms / 1000
         if self.rate_agents is not None:
             world.write_steadily_to(self.rate_agents)
         world.mix = self.mix or world.mix
@@ -169,6 +172,7 @@ class Stats(Order):
         stats["cpu_seconds"] = time.process_time() - control.own_cpu_seconds
         stats["urls"] = {source: server.url for source, server in world.servers.items()}
         stats["peak_batch_reads"] = world.qilbee.peak_batch_reads
+        stats["seconds_two_slots_held"] = world.qilbee.seconds_two_slots_held
         stats["refreshes"] = len(world.steamcall.history.refreshes)
         with world.qilbee.lock, world.steamcall.lock:
             stats["counts"] = dict(world.qilbee.counts + world.steamcall.counts)

@@ -38,7 +38,8 @@ class Qilbee(Service):
         self.limits = Limits()
         self.routes = routes.METHODS.copy()  # delete a path to imitate an older build
         self.peak_batch_reads = 0  # a read that was refused for want of a slot counts too
-        self._batch_reads = 0
+        self.seconds_two_slots_held = 0.0
+        self._batch_reads, self._slots_changed_at = 0, 0.0
         self.key = self.issue_key()
         self.writer_key = self.issue_key(capabilities=(READ, WRITE, CHECKPOINT, REVIEW))
         self.writer_id = self.state.credentials[self.writer_key].id
@@ -116,7 +117,8 @@ class Qilbee(Service):
         require(path in self.routes, "not_found")
         require(request.method == self.routes[path], "method_not_allowed")
         if path in routes.SCOPED:
-            return Reply(200, HEADERS.copy(), self._answer_scoped(path, request))
+            delay = self.limits.read_seconds if path == routes.BATCH else 0
+            return Reply(200, HEADERS.copy(), self._answer_scoped(path, request), delay=delay)
         return Reply(200, HEADERS.copy(), msgspec.json.encode(self._answer_unscoped(path, request)))
 
     def _answer_unscoped(self, path: str, request: Request) -> dict[str, Any]:
@@ -162,9 +164,12 @@ class Qilbee(Service):
     def _take_slot(self, request: Request) -> None:
         self.peak_batch_reads = max(self.peak_batch_reads, self._batch_reads + 1)
         require(self._batch_reads < self.limits.read_slots, "retrieval_busy")
-        self._batch_reads += 1
-        request.held.callback(self._free_slot)
+        self._count_slots(1)
+        request.held.callback(self._count_slots, -1)
 
-    def _free_slot(self) -> None:
+    def _count_slots(self, change: int) -> None:
         with self.lock:
-            self._batch_reads -= 1
+            now = self.clock()
+            if self._batch_reads >= 2:
+                self.seconds_two_slots_held += now - self._slots_changed_at
+            self._batch_reads, self._slots_changed_at = self._batch_reads + change, now

@@ -76,6 +76,7 @@ class State:
 @dataclass
 class Limits:
     read_slots: int = 2
+    read_seconds: float = 0  # for which a batch read holds its slot
     dependency_lookups: int = 4096
     dependency_bytes: int = 16 << 20
     batch_bytes: int = 8 << 20
