@@ -179,7 +179,6 @@ class Checkpointed(Protocol):
 
     def page_behind(self, point: ResumePoint) -> bool:
         """Whether a page's worth of positions is uncommitted."""
-        return True
 
     def uncommitted(self, point: ResumePoint) -> bool:
         """Whether the checkpoint, as last read or moved, or the receipt is behind."""

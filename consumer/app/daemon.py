@@ -9,14 +9,17 @@ import signal
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from consumer.app import assembly
 from consumer.app.fleet import Fleet, selected
+from consumer.app.restart import RestartWatch
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import Threads, monotonic, race
-from consumer.config import Config, load
+from consumer.base.runtime import Threads, monotonic, off_loop, race
+from consumer.base.text import listed
+from consumer.config import load
 from consumer.delivery import effects_for
 from consumer.delivery.dispatcher import Queue
 from consumer.delivery.target import targets_of
@@ -74,6 +77,7 @@ class Daemon:
         loop.add_signal_handler(signal.SIGINT, stopping.set)
         loop.add_signal_handler(signal.SIGHUP, reloading.set)
         self._check_config()
+        self._restart_watch = RestartWatch(self._config)
         code = 1
         try:
             await race(self._work(reloading), self._serve(), self._keep_pulse(), self._signalled(stopping))
@@ -96,8 +100,7 @@ class Daemon:
     async def _work(self, reloading: asyncio.Event) -> None:
         fleet = await persist(self._start, Backoff(self._runtime.random), math.inf)
         await race(
-            fleet.leases.run(),
-            fleet.failure(),
+            fleet.run(),
             fleet.caught_up() if self._once else self._reload(fleet, reloading),
         )
 
@@ -131,15 +134,17 @@ class Daemon:
         while await reloading.wait():
             reloading.clear()
             try:
-                config = await self._runtime.executor("start", 1).submit(lambda: load(self._path))
+                config = await off_loop(self._runtime, partial(load, self._path))
+                changed = await off_loop(self._runtime, partial(self._restart_watch.changes, config))
                 await fleet.configure(config)
+                await off_loop(self._runtime, partial(self._restart_watch.changed_modules, config))  # notes new ones
             except ConsumerError as error:
                 self.reload_failures += 1
                 log(logging.ERROR, "reload_failed", f"Still running the old config. {error.message}")
                 continue
             log(logging.INFO, "reloaded", f"reloaded the config: {len(fleet.streams)} streams")
-            if needing_restart(self._config, config):
-                log(logging.WARNING, "restart_needed", "Changes to [destination] and [ops] need a restart.")
+            if changed:
+                log(logging.WARNING, "restart_needed", f"The changes to {listed(changed)} need a restart.")
 
     async def _keep_pulse(self) -> None:
         while True:
@@ -170,10 +175,6 @@ class Daemon:
     def _outcome(self) -> int:
         states = {live.state for live in self.live_statuses()}
         return exit_code_of(states) or int(State.WAITING in states)
-
-
-def needing_restart(old: Config, new: Config) -> bool:
-    return (old.destination, old.ops) != (new.destination, new.ops)
 
 
 def exit_within(seconds: float, code: int) -> None:

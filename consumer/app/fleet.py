@@ -6,6 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from consumer.app import assembly
+from consumer.app.stalls import watch_stalls
+from consumer.base.runtime import race
+from consumer.base.secrets import Key
 from consumer.config import Config
 from consumer.delivery.dispatcher import Dispatcher
 from consumer.engine.handle import Destination
@@ -69,8 +72,15 @@ class Fleet:
         self._helpers = [self._start(helper()) for helper in helpers]
         await asyncio.sleep(0)  # each stream now shows a stored halt
 
-    async def failure(self) -> None:
+    async def run(self) -> None:
         """Raises what no stream could handle, so that the process does not outlive a dead worker."""
+        await race(
+            self.leases.run(),
+            watch_stalls(lambda: self.streams.values(), self.leases, self._network),
+            self._until_failure(),
+        )
+
+    async def _until_failure(self) -> None:
         await asyncio.shield(self._failure)
 
     async def caught_up(self) -> None:
@@ -111,9 +121,10 @@ class Fleet:
 
 
 def settings_of(config: Config, name: str) -> object:
-    """With what their certificate and header files now hold, so that a reload notices a change there."""
+    """With what their key, certificate and header files now hold, so that a reload notices a change there."""
     stream, webhooks = config.streams[name], config.webhooks_of(name)
-    return stream, webhooks, [remote.endpoint() for remote in (stream, *webhooks.values())]
+    key = Key(stream.api_key_file, stream.api_key_env).value
+    return stream, webhooks, key, [remote.endpoint() for remote in (stream, *webhooks.values())]
 
 
 async def stop(tasks: "list[asyncio.Task[None]]") -> None:

@@ -66,8 +66,6 @@ class Stream(StreamHandle):
 
     def diagnosed(self, verdict: Verdict) -> None:
         live, was = self.live, self.live.pending
-        if verdict.idle:
-            self.caught_up(self.now_millis())
         live.pending, live.lag_seconds = verdict.pending, verdict.lag_seconds
         # After an error a clean diagnose is not enough: the state holds until something gets done.
         if verdict.idle and (live.state in WORKING or not self.commit_due()):

@@ -92,6 +92,12 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
+class Timeout(NamedTuple):
+    at: float  # on the monotonic clock
+    seconds: float
+    message: str
+
+
 Observer = Callable[[str, str, float, str | None], None]
 """Told of each request: server, route, seconds, and the status or "transport" if it failed."""
 
@@ -102,6 +108,7 @@ class Network:
         self.connect = connect
         self.observe: Observer = lambda server, route, seconds, failure: None
         self.slowest_answer_seconds = 0.0  # of the requests that succeeded
+        self.timeouts: dict[str, Timeout] = {}  # the last one of each server
         self._shared: dict[object, Any] = {}
         self._pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()  # a reload may leave one unused
 
@@ -164,7 +171,9 @@ class Pool:
         asked = monotonic()
         try:
             response = await self._executor.submit(job)
-        except Retryable:
+        except Retryable as error:
+            if monotonic() - asked >= request.seconds:
+                self._network.timeouts[self._origin] = Timeout(monotonic(), request.seconds, error.message)
             self._network.observe(self._origin, request.route, monotonic() - asked, "transport")
             raise
         failure = None if response.status < 300 else str(response.status)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from consumer.sources.qilbeedb.budget import IDLE_POLLS_PER_SECOND
-from tests.engine.support import Traffic, following, loaded, until_polled
+from tests.engine.support import Traffic, loaded, until_polled
 from tests.support import eventually
 
 
@@ -55,19 +55,6 @@ def test_idle_polls_are_limited_over_all_streams(world):
     until_polled(world, 60)
     polls, seconds = world.qilbee.count("/diagnose") - before, time.monotonic() - started
     assert polls <= IDLE_POLLS_PER_SECOND * seconds + len(sources)
-
-
-def test_a_busy_stream_commits_once_a_second_and_once_on_leaving(world):
-    del world.stream["commit_seconds"]
-    loaded(world)
-    daemon = following(world)
-    traffic, started = Traffic(world), time.monotonic()
-    eventually(lambda: world.source.create() and len(traffic.to("checkpoints")) >= 3)
-    assert len(traffic.to("checkpoints")) <= time.monotonic() - started + 2  # one may have been in flight
-    world.source.create()
-    eventually(lambda: world.witness()[0] == world.source.tip)
-    daemon.stop()
-    assert world.checkpoint() == world.source.tip
 
 
 def test_a_run_with_nothing_to_do_commits_nothing(world):

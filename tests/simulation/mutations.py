@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 SEEDS = 120
 TESTS = [
     f"tests/engine/test_{name}.py"
-    for name in ("second_reads", "protocol", "guest", "busy", "scan", "hidden_restores", "following", "clock")
+    for name in ("second_reads", "protocol", "guest", "pacing", "busy", "scan", "hidden_restores", "following", "clock")
 ]
 TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py"]
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
@@ -50,7 +50,8 @@ MUTATIONS = {
     "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:"),
     "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:"),
     "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency)', '"batch", 8)'),
-    "commits keep their distance": ("engine/stream.py", "monotonic() + self.checkpoint.commit_seconds", "monotonic()"),
+    "commits keep their distance": ("engine/stream.py", "self.pace.trying()", "pass"),
+    "verified_at waits for the tip to be applied": ("sources/freshness.py", " and self._tips[0][0] <= position", ""),
     "idle polls are shared out": ("sources/qilbeedb/budget.py", "if turn > now:", "if False:"),
     "a scan compares content": ("engine/merge.py", "same_content(text, wanted.json)", "f'\"revision\":{wanted.revision},' in text"),
     "the feed is replayed from the scan's first tip": (SOURCE, "Position(position.applied, horizon.tip)", "Position(horizon.tip, horizon.tip)"),

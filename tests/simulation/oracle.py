@@ -4,6 +4,7 @@ import json
 
 from consumer.store import streams
 from consumer.store.words import words
+from tests.simulation.machine import START
 
 CAUSES = {
     "checkpoint_missing": {"restore"},
@@ -22,6 +23,7 @@ class Oracle:
     def __init__(self, world):
         self._world, self._disk = world, world.disk
         self.halts = []
+        self._absent_since = {}
 
     def row(self):
         return streams.named(self._disk.connection, self._world.name, 0)
@@ -42,6 +44,7 @@ class Oracle:
         (was, rows), now, name = before, self.progress(), self._world.name
         if now.halt and (not was.halt or was.halt.reason != now.halt.reason):
             self._check_cause(now)
+        self._check_verified_at(now)
         if now.scan:
             self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
         if rows is not None:
@@ -55,6 +58,22 @@ class Oracle:
         witness = self.progress().witness
         applied = json.loads(witness)["applied"]["sequence"] if witness else -1
         assert checkpoint["cursor"]["sequence"] <= applied, "the checkpoint passed what is applied"
+
+    def _check_verified_at(self, progress):
+        """A reader never gets a row that the source had dropped by its `verified_at`."""
+        world = self._world
+        if not progress.loaded or progress.halt or world.happened & {"our clock", "clock back"}:
+            return
+        if world.config.streams[world.name].source != "qilbeedb" or world.misses_restores():
+            return
+        lasting = self._disk.rows("SELECT record_id FROM witness_records WHERE expires_at_millis IS NULL")
+        absent, now_millis = (
+            {key for (key,) in lasting} - world.source.visible().keys(),
+            (START + world.loop.time()) * 1000,
+        )
+        self._absent_since = {key: self._absent_since.get(key, now_millis) for key in absent}
+        verified_millis = self.row().report.verified_millis or 0
+        assert all(since >= verified_millis for since in self._absent_since.values()), "verified with a dropped row"
 
     def _check_cause(self, progress):
         halt, world = progress.halt, self._world

@@ -147,6 +147,9 @@ class QilbeeWorld(World):
         self.happened |= {"restore", "many restores"} if self._restores >= 4 else {"restore"}
         self.qilbee.restore(backup, keep_checkpoints)
 
+    def misses_restores(self):
+        return self._hidden and "restore" in self.happened
+
     def step_server_clock(self):
         self._latest_server_time = max(self._latest_server_time, self.server_time())
         step = self.random.uniform(-4, 4)

@@ -145,6 +145,10 @@ class World:
     def _running(self, machines):
         return [machine for machine in machines if not machine.task.done() and not machine.dead]
 
+    def misses_restores(self):
+        """Whether a restore may have gone unseen for a while."""
+        return False
+
     def calm(self):
         self.faulty, self.our_skew, self.server_skew = False, 0.0, max(0.0, self.server_skew)
         effects.failures_left = 0
@@ -173,7 +177,7 @@ class World:
             fleet = Fleet(destination, network, (), once=once)
             try:
                 await fleet.configure(self.config)
-                await race(fleet.leases.run(), fleet.failure(), fleet.caught_up() if once else forever())
+                await race(fleet.run(), fleet.caught_up() if once else forever())
             finally:
                 await fleet.stop()
 
@@ -204,6 +208,7 @@ class World:
             running[0].frozen_until = self.loop.time() + self.random.choice([1, 4, 25])
 
     def step_our_clock(self):
+        self.happened.add("our clock")
         self.our_skew += self.random.choice([-1, 1]) * self.random.choice([0.5, 5, 3600])
 
     def break_handler(self):

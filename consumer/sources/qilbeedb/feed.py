@@ -8,6 +8,7 @@ from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
 from consumer.errors import Refetch
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower
+from consumer.sources.freshness import Freshness
 from consumer.sources.qilbeedb import settle
 from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
@@ -38,6 +39,7 @@ class Feed:
         follower: Follower,
         position: Position,
         tip: Cursor,
+        tip_at_millis: int,
         *,
         once: bool,
     ) -> None:
@@ -53,6 +55,8 @@ class Feed:
         self._taken_at = 0.0
         self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)  # starts small, so a flaky server still lets pages through
         self._goal = tip if once else None
+        self._freshness = Freshness(follower, position.applied.sequence)
+        self._freshness.saw(tip.sequence, tip_at_millis)
         self._extended = self._finished = False
         self._expiry_paused_until = 0.0
 
@@ -123,10 +127,12 @@ class Feed:
 
     async def _diagnose(self, calls: list[Call]) -> Cursor:
         receipt, edges = self._checkpoint.current, self._checkpoint.edges
+        asked_millis = self._follower.now_millis()
         seen = await self._horizon.advance([call.answer.span for call in calls if call.answer])
         if halt := halt_for(seen, self._taken, receipt):
             raise Refetch(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
+        self._freshness.saw(self._horizon.tip.sequence, asked_millis)
         waiting = (page.changes for pages in (self._applying, self._confirmed, self._reading) for page in pages)
         oldest = next((changes[0].at_millis for changes in waiting if changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
@@ -195,6 +201,7 @@ class Feed:
             # In place, since the engine still holds the list; and soon, so that the next write starts first.
             asyncio.get_running_loop().call_soon(self._applying.clear)
             self._applying, self._stored = [], self._taken
+            self._freshness.applied(self._stored.applied.sequence)
             self._signal.notify()
 
     def _held(self) -> int:

@@ -24,7 +24,7 @@ class QilbeeStream(BaseStream):
     consumer_id: Annotated[str, AfterValidator(values.identifier(128))]
     page_size: int = Field(256, ge=1, le=256)
     read_concurrency: int = Field(1, ge=1, le=64)
-    commit_seconds: float = Field(1, ge=0, le=3600)
+    commit_seconds: float | None = Field(None, ge=0, le=3600)
 
     @classmethod
     def implied(cls, name: str) -> dict[str, Any]:

@@ -59,6 +59,7 @@ class Qilbee(Source, Checkpointed, Verifiable):
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
         await self.identify()
+        asked = int(self._runtime.now() * 1000)
         position = Position.of(point.witness) if point.witness else None
         try:
             seen, _ = await self.client.diagnose(position.horizon if position else None)
@@ -73,7 +74,7 @@ class Qilbee(Source, Checkpointed, Verifiable):
 
         def open_feed(follower: Follower, *, once: bool) -> Feed:
             start = Position.of(point.require_witness())
-            return Feed(self._settings, self.client, self._budget, checkpoint, follower, start, tip, once=once)
+            return Feed(self._settings, self.client, self._budget, checkpoint, follower, start, tip, asked, once=once)
 
         return Diagnosis(Verdict(seen.pending_positions), open_feed)
 
@@ -85,6 +86,10 @@ class Qilbee(Source, Checkpointed, Verifiable):
             return False
         behind = self._checkpoint.behind(Position.of(point.witness).applied)
         return behind or self._checkpoint.current != from_receipt(point.receipt)
+
+    def page_behind(self, point: ResumePoint) -> bool:
+        current, applied = self._checkpoint.current, Position.of(point.require_witness()).applied
+        return current is None or applied.sequence - current.cursor.sequence >= self._settings.page_size
 
     async def commit(self, point: ResumePoint) -> str | None:
         if point.witness and self._checkpoint.behind(applied := Position.of(point.witness).applied):

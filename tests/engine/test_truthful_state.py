@@ -1,0 +1,76 @@
+"""A stream that waits on something stuck does not show as following."""
+
+import re
+import time
+from functools import partial
+
+import pytest
+
+from tests.engine.support import Gate, following, loaded
+from tests.support import eventually
+
+hasty = partial(
+    exec,
+    "from consumer.app import stalls; from consumer.engine import leases;"
+    "leases.HEARTBEAT_SECONDS = 0.5; stalls.WRITE_SECONDS = 2",
+)
+HANGS = """
+import os, time
+def apply(batch, db):
+    while os.path.exists("hang"):
+        time.sleep(0.05)
+"""
+
+
+def count(world, state):
+    _, text = world.get("/metrics") or (0, "")
+    return len(re.findall(rf'(?m)^consumer_state{{.*state="{state}".*}} 1', text))
+
+
+@pytest.mark.slow
+def test_none_of_201_streams_is_following_five_seconds_after_a_frozen_source_times_out(world):
+    for number in range(200):
+        world.qilbee.partition(agent_id=f"agent{number}").activate()
+        world.add_stream(f"stream{number}", f"agent{number}")
+    for stream in world.config["streams"].values():
+        stream.update(timeout_seconds=3, poll_seconds=1)
+    world.source.activate()
+    world.start()
+    eventually(lambda: count(world, "following") == 201, 60)
+    world.faults.add("", before=(gate := Gate()), times=None)
+    time.sleep(3 + 5)
+    assert count(world, "retrying") == 201
+    statuses = world.run("status", "--json").json()["streams"]
+    assert {(it["state"], it["pending_positions"], it["lag_seconds"]) for it in statuses} == {("retrying", None, None)}
+    assert all("no answer in time" in it["message"] for it in statuses)
+    world.faults.clear()
+    gate.open()
+    eventually(lambda: count(world, "following") == 201, 60)
+
+
+def test_a_locked_mirror_is_named_though_the_stream_is_idle(world):
+    loaded(world)
+    following(world, before=hasty)
+    with world.destination.write_lock():
+        eventually(lambda: count(world, "retrying"))
+        assert "holds a lock on the mirror" in world.get("/")[1]
+        assert "\nconsumer_lag_seconds{" not in world.get("/metrics")[1]
+    eventually(lambda: count(world, "following"))
+
+
+@pytest.mark.both
+def test_a_hung_handler_is_named_with_the_streams_that_it_holds_up(world):
+    (world.folder / "hangs.py").write_text(HANGS)
+    world.stream["handler"] = "hangs:apply"
+    world.add_stream("other", "porter")
+    world.qilbee.partition(agent_id="porter").create()
+    loaded(world)
+    daemon = following(world, before=hasty)
+    (world.folder / "hang").touch()
+    world.source.create()
+    held_up = {"cache", "other"} if world.destination.kind == "sqlite" else {"cache"}  # SQLite has one writer
+    eventually(lambda: {it["stream"] for it in daemon.logs("retrying")} == held_up)
+    assert all("The handler of cache probably hangs" in it["message"] for it in daemon.logs("retrying"))
+    assert count(world, "retrying") == len(held_up)
+    (world.folder / "hang").unlink()
+    eventually(lambda: count(world, "following") == 2)
