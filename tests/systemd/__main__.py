@@ -11,7 +11,7 @@ from tests.deploy.support import ROOT
 from tests.systemd.guest import PASSED, SOURCE, install_steps
 
 CACHE = ROOT / ".systemd_cache"
-DEBIAN, WHEELS, DISK = CACHE / "debian", CACHE / "wheels", CACHE / "disk.img"
+DEBIAN, WHEELS, DISK, SPARE = (CACHE / name for name in ("debian", "wheels", "root.img", "spare.img"))
 SUITE, PYTHON = "bookworm", "3.11"
 PACKAGES = "systemd-sysv,udev,dbus,python3-venv,procps,sudo"
 MACHINES = {  # Debian's name, the serial console, and qemu's options
@@ -56,7 +56,7 @@ def download_wheels():
     run(sys.executable, "-m", "pip", "download", *options, *wanted)
 
 
-def make_disk():
+def make_disks():
     """The steps that fill the virtualenv need no systemd, and are far quicker in a chroot than under emulation."""
     root = CACHE / "root"
     shutil.rmtree(root, ignore_errors=True)
@@ -71,8 +71,8 @@ def make_disk():
     offline = ["env", "-i", "PATH=/usr/bin", "PIP_NO_INDEX=1", "PIP_FIND_LINKS=/wheels", "PIP_QUIET=1"]
     run("chroot", root, *offline, "sh", "-ec", "\n".join(steps))
     (root / "etc/systemd/system/guest.service").write_text(UNIT)
-    DISK.unlink(missing_ok=True)
-    run("mke2fs", "-q", "-t", "ext4", "-d", root, DISK, "2G")
+    run("mke2fs", "-qF", "-t", "ext4", "-d", root, DISK, "2G")
+    run("mke2fs", "-qF", "-t", "ext4", SPARE, "256M")
     shutil.rmtree(root)
 
 
@@ -83,7 +83,8 @@ def boot():
     arguments += f" systemd.mask=serial-getty@{CONSOLE}.service"
     command = ["timeout", "--foreground", str(SECONDS_MAX), QEMU, *MACHINE, "-smp", "1", "-m", "1G", "-icount", "0"]
     command += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
-    command += ["-drive", f"file={DISK},format=raw,if=virtio,cache=unsafe"]
+    for disk in (DISK, SPARE):
+        command += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
     command += ["-kernel", kernel, "-initrd", initrd, "-append", arguments]
     passed = False
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace") as qemu:
@@ -91,6 +92,7 @@ def boot():
             print(line, end="", flush=True)
             passed |= PASSED in line
     DISK.unlink()
+    SPARE.unlink()
     return passed
 
 
@@ -99,5 +101,5 @@ if __name__ == "__main__":
         sys.exit(f"This needs root, and the programs mmdebstrap, mke2fs and {QEMU}.")
     bootstrap()
     download_wheels()
-    make_disk()
+    make_disks()
     sys.exit(0 if boot() else "The run under systemd failed.")

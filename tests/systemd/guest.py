@@ -13,9 +13,11 @@ SOURCE = Path("/src")
 PASSED = "Every check under systemd passed."
 CONSUMER = "/opt/witness-consumer/bin/consumer"
 CONFIG = Path("/etc/witness-consumer/config.toml")
-MIRROR = "/var/lib/witness-consumer/mirror.db"
+STATE = "/var/lib/witness-consumer"
+MIRROR = f"{STATE}/mirror.db"
 HANG = Path("/etc/witness-consumer/hang")
 WATCHDOG_SECONDS, STUCK_SECONDS, RESTART_SECONDS = 30, 60, 5
+KILLED_WITHIN_SECONDS = STUCK_SECONDS + WATCHDOG_SECONDS + 15
 HANDLER = f"""
 import os, time
 
@@ -87,10 +89,12 @@ def restarted():
     return unit("MainPID")
 
 
-def until_killed_by_watchdog(pid, seconds):
+def until_killed_by_watchdog(pid, seconds, cure="true"):
     """Returns what that process logged."""
-    until(lambda: unit("Result") == "watchdog", seconds)
-    HANG.unlink(missing_ok=True)
+    try:
+        until(lambda: unit("Result") == "watchdog", seconds)
+    finally:
+        sh(cure)
     until(lambda: unit("MainPID") not in (pid, "0"))
     until_status("1 following")
     return sh(f"journalctl -o cat _PID={pid}")
@@ -133,7 +137,15 @@ def a_stuck_handler_starves_the_watchdog():
         pid = restarted()
         HANG.touch()
         sh(f"{CONSUMER} sandbox write 1 --mix creates --dir /sandbox")
-        assert 'hanging.py", line' in until_killed_by_watchdog(pid, STUCK_SECONDS + WATCHDOG_SECONDS + 15)
+        assert 'hanging.py", line' in until_killed_by_watchdog(pid, KILLED_WITHIN_SECONDS, f"rm {HANG}")
+
+
+def a_stuck_write_starves_the_watchdog():
+    """The state moves to the spare disk, which can be frozen alone."""
+    sh(f"systemctl stop witness-consumer; mount /dev/vdb /mnt; cp -a {STATE}/. /mnt; mount --bind /mnt {STATE}")
+    pid = restarted()
+    sh(f"fsfreeze --freeze /mnt; {CONSUMER} sandbox write 1 --mix creates --dir /sandbox")
+    assert "most recent call first" in until_killed_by_watchdog(pid, KILLED_WITHIN_SECONDS, "fsfreeze --unfreeze /mnt")
 
 
 def a_refused_config_or_destination_exits_2_and_is_not_restarted():
@@ -181,7 +193,7 @@ def the_printed_commands_repair_the_halt():
 
 def a_group_reads_the_mirror_with_the_service_up_or_down_but_not_the_config():
     sh("groupadd readers; useradd -G readers app")
-    sh(block(SOURCE, "Admitting a group", "reading.md"), cwd=Path(MIRROR).parent)
+    sh(block(SOURCE, "Admitting a group", "reading.md"), cwd=STATE)
     drop_in = Path("/etc/systemd/system/witness-consumer.service.d/override.conf")
     drop_in.parent.mkdir()
     drop_in.write_text(block(SOURCE, "Let an application read the mirror"))
@@ -199,6 +211,7 @@ CHECKS = [
     a_crash_is_restarted_after_5_seconds,
     a_stopped_event_loop_starves_the_watchdog,
     a_stuck_handler_starves_the_watchdog,
+    a_stuck_write_starves_the_watchdog,
     a_refused_config_or_destination_exits_2_and_is_not_restarted,
     an_unreachable_destination_starts_and_is_retried,
     loading_retrying_blocked_and_halted_streams_feed_the_watchdog,
