@@ -31,7 +31,7 @@ HELP = {
     "blocked": "1 while the stream is blocked.",
     "pending_positions": "The backlog, as the server counts it.",
     "lag_seconds": "How far behind the source the mirror is.",
-    "last_verified_timestamp_seconds": "The last clean check of the witness.",
+    "last_verified_timestamp_seconds": "When the mirror was last known to equal the source.",
     "changes_applied_total": "Feed events that this process applied.",
     "commits_total": "Server checkpoints that this process committed.",
     "load_progress_ratio": "How much of the first load is done.",

@@ -59,7 +59,7 @@ def unverified(streams: Iterable[Status], now: float, started: float) -> Iterato
     for stream in streams:
         name, seconds = stream["name"], age(stream["verified_at"], now) if stream["verified_at"] else now - started
         if seconds >= UNVERIFIED_SECONDS and stream["state"] != "loading":  # a load has no witness yet
-            cause = f"Its witness has had no clean check for {duration(seconds)}, so a restore could have gone unseen."
+            cause = f"The mirror has not been known to equal its source for {duration(seconds)}."
             yield Problem(name, "not verified", cause, f"run `consumer diagnose {name}`", "not-verified")
 
 
