@@ -19,7 +19,7 @@ def several_streams(world, count, **settings):
     return sources
 
 
-@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("concurrency", [None, 1, 2])
 def test_all_streams_together_keep_to_the_batch_reads_allowed(world, concurrency):
     sources = several_streams(world, 4, read_concurrency=concurrency)
     world.once()
@@ -27,7 +27,7 @@ def test_all_streams_together_keep_to_the_batch_reads_allowed(world, concurrency
         source.write(300, "creates")
     world.faults.add("/batch", delay=0.03, times=None)
     world.once()
-    assert world.qilbee.peak_batch_reads == concurrency
+    assert world.qilbee.peak_batch_reads == (concurrency or 1)  # the round trip is short
 
 
 def test_the_scans_of_all_streams_leave_the_servers_lock_free_half_of_the_time(world):

@@ -1,60 +1,86 @@
-"""How often the server's checkpoint is committed, on the simulation's clock."""
+"""By default several reads are on the network, and about one is on the server."""
 
 import asyncio
+import contextlib
 from itertools import pairwise
 
-from tests.simulation.qilbee_world import QilbeeWorld
+import pytest
+
+from consumer.base.runtime import monotonic
+from consumer.net.network import Response
+from consumer.sources.qilbeedb.pacer import BUSY_SECONDS, READS_IN_FLIGHT_MAX, ReadPacer
+from tests.engine.support import Traffic, loaded
+from tests.simulation.machine import Loop
 
 
-class Paced(QilbeeWorld):
-    """A healthy server that takes `count` writes every `gap` seconds, for five minutes."""
+def reads(round_trip, work, count=200, busy_at=None):
+    """When each read was sent and answered, on a simulated clock, with ten always waiting."""
+    spans = []
 
-    def __init__(self, count, gap, **settings):
-        super().__init__(1)
-        self.calm()
-        self.latency, self.closes_connections, self.busy_share, self.receiver = 0.001, False, 0, None
-        stream = self.config.streams[self.name].model_dump(exclude_unset=True) | {"page_size": 50} | settings
-        self.configure(self.qilbee.key, stream)
-        self._count, self._gap, self.commits, self.writes = count, gap, [], []
+    async def send():
+        sent = monotonic()
+        await asyncio.sleep(round_trip + work)
+        spans.append((sent, monotonic()))
+        return Response(503 if len(spans) == busy_at else 200, {}, b"", 0, monotonic(), round_trip + work)
 
-    def serve(self, url, request):
-        if request.route == "commit" and self.writes:
-            self.commits.append(self.loop.time())
-        return super().serve(url, request)
+    async def run():
+        pacer, one = ReadPacer(lambda: round_trip), asyncio.Lock()
 
-    async def _story(self):
-        worker = self.start_worker()
-        await asyncio.sleep(60)
-        for _ in range(int(300 / self._gap)):
-            self.writes.append(self.loop.time())
-            for _ in range(self._count):
-                self.source.update(self._record) if self.writes[1:] else setattr(self, "_record", self.source.create())
-            await asyncio.sleep(self._gap)
-        await asyncio.sleep(2)
-        self.stop_worker()
-        await asyncio.wait([worker.task])
-        assert self.source.checkpoint(self.name)["cursor"] == self.source.cursor(), "it left without a commit"
+        async def single():
+            async with one:
+                return await send()
+
+        async def reader():
+            for _ in range(count // 10):
+                await pacer.send(single, send)
+
+        await asyncio.gather(*(reader() for _ in range(10)))
+
+    with contextlib.closing(Loop()) as loop:
+        loop.run_until_complete(run())
+    return sorted(spans)
 
 
-def paced(count, gap, **settings):
-    world = Paced(count, gap, **settings)
-    world.run()
-    return world
+def in_flight(spans, since=0, until=float("inf")):
+    starts = [at for at, _ in spans if since < at < until]
+    return max(sum(sent <= at < answered for sent, answered in spans) for at in starts)
 
 
-def test_two_writes_a_second_are_committed_once_in_ten_seconds_after_the_five_saved_up():
-    assert 33 <= len(paced(1, 0.5).commits) <= 36
+@pytest.mark.parametrize(
+    ("round_trip", "work", "most"),
+    [(0.02, 0.002, READS_IN_FLIGHT_MAX), (0.02, 0.01, 2), (0.02, 0.05, 1), (0.002, 0.0001, 1), (0.3, 0.002, 4)],
+)
+def test_reads_overlap_on_the_network_and_never_on_the_server(round_trip, work, most):
+    spans = reads(round_trip, work)
+    assert in_flight(spans) == most
+    assert min(later - sent for (sent, _), (later, _) in pairwise(spans)) > work
 
 
-def test_a_lone_write_is_committed_at_once():
-    world = paced(1, 15)
-    assert max(commit - write for write, commit in zip(world.writes, world.commits, strict=True)) < 1.5
+def test_a_busy_answer_brings_one_read_at_a_time_for_a_while():
+    spans = reads(0.2, 0.002, busy_at=20)
+    busy = spans[19][1]
+    assert in_flight(spans, until=busy) == in_flight(spans, since=busy + BUSY_SECONDS) == READS_IN_FLIGHT_MAX
+    assert in_flight(spans, busy, busy + BUSY_SECONDS) == 1
 
 
-def test_a_full_page_does_not_wait_for_the_ten_seconds():
-    commits = paced(6, 2, page_size=5).commits
-    assert len(commits) >= 145 and min(later - earlier for earlier, later in pairwise(commits[:-1])) > 0.95
+@pytest.mark.parametrize("concurrency", [None, 1])
+def test_over_a_long_round_trip_only_a_stated_concurrency_keeps_reads_apart(world, concurrency):
+    world.stream["read_concurrency"] = concurrency
+    loaded(world)
+    world.source.write(900, "creates")
+    world.server.latency, traffic = 0.08, Traffic(world)
+    world.once()
+    assert world.mirror() == world.source.visible()
+    closest = min(later.at - read.at for read, later in pairwise(traffic.to("batch")))
+    assert (closest < 0.06) == (concurrency is None)
 
 
-def test_a_stated_commit_seconds_is_the_only_limit():
-    assert 95 <= len(paced(1, 0.5, commit_seconds=3).commits) <= 103
+def test_pages_that_are_answered_together_share_a_diagnose(world):
+    world.stream["page_size"] = 1
+    loaded(world)
+    world.source.write(40, "creates")
+    world.faults.add("/diagnose", delay=0.05, times=None)
+    traffic = Traffic(world)
+    world.once()
+    assert len(traffic.to("diagnose")) < len(traffic.to("changes")) == 40
+    assert world.mirror() == world.source.visible()

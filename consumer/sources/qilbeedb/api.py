@@ -16,6 +16,7 @@ from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checks import violation
+from consumer.sources.qilbeedb.pacer import READS_IN_FLIGHT_MAX
 
 T = TypeVar("T")
 
@@ -32,6 +33,12 @@ ROUTES = {
     "batch": "/api/v1/memory/records/batch",
     "query": "/api/v1/memory/query",
 }
+WRITER_ROUTES = {  # a server that lacks these can still be followed
+    "command": "/api/v1/memory/commands",
+    "review": "/api/v1/memory/reviews",
+    "review_state": "/api/v1/memory/reviews/state",
+}
+PATHS = ROUTES | WRITER_ROUTES
 HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "gzip"}
 REQUESTS_IN_FLIGHT = 8
 ENVELOPE_DEPTH = 5  # all that lies deeper in an answer is inside a record, which is decoded by itself
@@ -41,6 +48,14 @@ class OverBudget(TooLarge):
     """A 400 on a read. The server has one code for a bad request and for too much work, and ours are valid."""
 
 
+class Refused(ConsumerError):
+    """The server's last word on one write, which has changed nothing."""
+
+    def __init__(self, message: str, status: int, code: str | None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
 class Api:
     def __init__(
         self,
@@ -48,10 +63,11 @@ class Api:
         endpoint: Endpoint,
         key: Key,
         *,
-        read_concurrency: int = 1,
+        read_concurrency: int | None = None,
         seconds: float = 30,
     ) -> None:
         self.key, self.origin, self.now = key, endpoint.origin, network.runtime.now
+        self.read_concurrency = read_concurrency  # None: paced
         self.budget = network.shared(("qilbeedb", endpoint.origin), ServerBudget)
         self.unavailable_at = -math.inf  # the last 503 that did not come from the server itself
         self._seconds, self.runtime = seconds, network.runtime
@@ -59,15 +75,16 @@ class Api:
         self._others = network.pool(endpoint, "feed", REQUESTS_IN_FLIGHT)
         self._pools: dict[str, Pool] = {
             "diagnose": network.pool(endpoint, "diagnose", REQUESTS_IN_FLIGHT),
-            "batch": network.pool(endpoint, "batch", read_concurrency),
+            "batch": network.pool(endpoint, "batch", read_concurrency or 1),
             "query": network.pool(endpoint, "query", 1),
         }
+        self._paced = network.pool(endpoint, "paced batch", READS_IN_FLIGHT_MAX)
 
     async def call(self, route: str, body: object, answer: type[T]) -> tuple[T, Response]:
         """With no body, the request is a GET."""
         headers = {"Authorization": f"Bearer {self.key.value}", **HEADERS}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        request = Request(route, method, ROUTES[route], headers, content, self._seconds)
+        request = Request(route, method, PATHS[route], headers, content, self._seconds)
         response = await retry_while_busy(partial(self._send, request), self.runtime, self._seconds)
         if response.status != 200:
             raise self._failure(route, response)
@@ -75,7 +92,12 @@ class Api:
 
     async def _send(self, request: Request) -> Response:
         send = partial(self._pools.get(request.route, self._others).send, request)
-        response = await (self.budget.scan_page(send) if request.route == "query" else send())
+        if request.route == "query":
+            response = await self.budget.scan_page(send)
+        elif request.route == "batch" and not self.read_concurrency:
+            response = await self.budget.pacer.send(send, partial(self._paced.send, request))
+        else:
+            response = await send()
         self.budget.answered(response)
         if response.status == 503 and error_code(response.body) != "retrieval_busy":
             self.unavailable_at = response.answered_at
@@ -89,7 +111,7 @@ class Api:
             if route == "identity" and (misshapen or "json" not in response.headers.get("content-type", "")):
                 raise self._unsupported(route, "something else") from None
             if misshapen:
-                raise violation(f"in the answer of {ROUTES[route]}, {str(error)[:200]}") from None
+                raise violation(f"in the answer of {PATHS[route]}, {str(error)[:200]}") from None
             raise Retryable(f"{self._where(route)} answered with something that is not whole JSON.") from None
 
     def _failure(self, route: str, response: Response) -> ConsumerError:
@@ -98,6 +120,10 @@ class Api:
         if status in (401, 403):
             lack = "does not know this key" if status == 401 else "refuses this key a capability, or this scope"
             return Blocked(Reason.UNAUTHORIZED, f"{said}: the server {lack}.")
+        if route in WRITER_ROUTES and (
+            status == 413 or (status in (400, 404, 409) and code not in (None, "not_found"))
+        ):
+            return Refused(f"{said}.", status, code)
         wrong_url = status in (404, 405) and route == "identity" and not self.budget.round_trip  # it has never answered
         if status in (400, 404, 405, 409) and not (response.is_json_object or wrong_url):
             return Retryable(
@@ -123,7 +149,7 @@ class Api:
         )
 
     def _where(self, route: str) -> str:
-        return self.origin + ROUTES[route]
+        return self.origin + PATHS[route]
 
 
 def is_json(body: bytes) -> bool:

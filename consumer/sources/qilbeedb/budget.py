@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
 
 from consumer.base.runtime import monotonic
 from consumer.net.network import Response
+from consumer.sources.qilbeedb.pacer import ReadPacer, Send
 
 IDLE_POLLS_PER_SECOND = 50
 ANSWER_BYTES = 2**20
@@ -16,6 +16,7 @@ class ServerBudget:
     def __init__(self) -> None:
         self.pages_held = 0  # fetched and not yet applied
         self.bytes_held = 0  # read and not yet applied
+        self.pacer = ReadPacer(lambda: self.round_trip)
         self._fastest_seconds = math.inf
         self._next_idle_poll = self._next_scan_page = 0.0
         self._scanning = asyncio.Lock()
@@ -29,7 +30,7 @@ class ServerBudget:
         if response.status == 200:
             self._fastest_seconds = min(self._fastest_seconds, response.seconds)
 
-    async def scan_page(self, send: Callable[[], Awaitable[Response]]) -> Response:
+    async def scan_page(self, send: Send) -> Response:
         """A scan page holds the server's write lock, so the lock is then left free for as long again."""
         async with self._scanning:
             if (wait := self._next_scan_page - monotonic()) > 0:

@@ -45,6 +45,7 @@ class Client:
         self.api, self.scope, self.consumer_id = api, scope, consumer_id
         self.reads, self._scans = RequestSize(READ_IDS_MAX), RequestSize(SCAN_KEYS_MAX)
         self.strict = True  # see `Horizon`
+        self.feed_interrupted = False  # see `Feed`
 
     async def diagnose(self, witness: Cursor | None) -> tuple[Diagnostics, Response]:
         answer, response = await self._ask("diagnose", wire.Diagnosis, consumer_id=self.consumer_id, witness=witness)
@@ -95,12 +96,8 @@ class Client:
                 answer, response = await self._ask("query", wire.Query, version=1, filter=asked)
                 break
             except TooLarge as error:
-                self._halve(
-                    self._scans,
-                    keys if isinstance(error, OverBudget) else limit,
-                    error,
-                    f"the next after {after or 'the start'}",
-                )
+                too_many = keys if isinstance(error, OverBudget) else limit
+                self._halve(self._scans, too_many, error, f"the next after {after or 'the start'}")
         records = [record_of(raw) for raw in answer.page.records]
         checks.check_listing(records, after, answer.page.next_after)
         self._scans.answered(len(records), weight(response))

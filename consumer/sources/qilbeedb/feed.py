@@ -2,24 +2,27 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Collection
 from functools import partial
+from itertools import takewhile
 
 from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
-from consumer.errors import Refetch
+from consumer.errors import Refetch, Retryable
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower
 from consumer.sources.freshness import Freshness
 from consumer.sources.qilbeedb import settle
-from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.horizon import Horizon
+from consumer.sources.qilbeedb.plan import ids_to_read
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.unsettled import from_notes
 from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
+PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
 PAGES_AHEAD_MAX = 32
 PAGES_AHEAD_MAX_PER_SERVER = 48
 PAGE_BYTES = 2 * 2**20
@@ -34,7 +37,6 @@ class Feed:
         self,
         settings: QilbeeStream,
         client: Client,
-        budget: ServerBudget,
         checkpoint: ServerCheckpoint,
         follower: Follower,
         position: Position,
@@ -43,17 +45,20 @@ class Feed:
         *,
         once: bool,
     ) -> None:
-        self._settings, self._client, self._budget = settings, client, budget
+        self._settings, self._client, self._budget = settings, client, client.api.budget
         self._checkpoint, self._follower = checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
-        self._reads = Reads(client, self._horizon, budget, self._signal, self._urgent)
+        self._reads = Reads(client, self._horizon, self._signal, self._urgent)
+        self._unplanned: deque[Page] = deque()
         self._reading: deque[Page] = deque()
         self._confirmed: deque[Page] = deque()
         self._applying: list[Page] = []
         self._fetched = position.applied
         self._taken = self._stored = position
         self._taken_at = 0.0
-        self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)  # starts small, so a flaky server still lets pages through
+        self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)
+        # After an error it starts small, so that a flaky server still lets pages through.
+        self._pages_ahead_min = 0 if client.feed_interrupted else PAGES_AHEAD_AT_FIRST
         self._goal = tip if once else None
         self._freshness = Freshness(follower, position.applied.sequence)
         self._freshness.saw(tip.sequence, tip_at_millis)
@@ -61,9 +66,11 @@ class Feed:
         self._expiry_paused_until = 0.0
 
     async def run(self) -> None:
-        readers = [self._reads.work() for _ in range(self._settings.read_concurrency + 1)]  # one waits its turn
         try:
-            await race(self._fetch(), self._recheck(), self._confirm(), *readers)
+            await race(self._fetch(), self._plan(), self._recheck(), self._confirm(), *self._reads.workers())
+        except Retryable:
+            self._client.feed_interrupted = True
+            raise
         finally:
             self._budget.pages_held -= self._held()
             self._reads.close()
@@ -88,8 +95,10 @@ class Feed:
             if self._fetched != through:
                 limit = min(self._settings.page_size, self._client.reads.records(PAGE_BYTES))
                 page = settle.page_of(await self._client.changes(self._fetched, through, limit))
-                await self._plan(page)
                 self._fetched, delay = page.end or self._fetched, BUSY_POLL_SECONDS
+                self._unplanned.append(page)
+                self._budget.pages_held += 1
+                self._signal.notify()
             if self._fetched == through and not self._goal:
                 await asyncio.sleep(min(delay, self._settings.poll_seconds))
                 if delay > BUSY_POLL_SECONDS:
@@ -97,32 +106,22 @@ class Feed:
                 await self._diagnose([])
                 delay = min(delay * 2, 3600)
 
-    async def _plan(self, page: Page) -> None:
-        """Queues a page, with a read for each record that no earlier read shows at or after its event."""
-        latest, events = self._reads.latest, page.events
-        shown: set[str] = set()
-        if ids := [key for key, (_, change) in events.items() if change.kind in settle.REVISING and key not in latest]:
-            notes = await self._follower.look(lambda mirror: from_notes(mirror.notes(ids)))
-            shown = {key for key, note in notes.items() if note.before >= events[key][0]}
-        # Two reads of one record are never in flight together, so they are applied in the order made.
-        stale = [latest[key] for key in events.keys() & latest.keys() if not latest[key].covers(events[key][0])]
-        await self._signal.until(lambda: all(call.answer for call in stale))
-        wanted = []
-        for key, (at, change) in events.items():
-            call = latest.get(key)
-            if change.kind == "deleted" or (key in shown and not call):
-                continue
-            if call and call.covers(at):
-                page.reads[key] = call
-            else:
-                wanted.append(key)
-        self._queue(page, wanted)
+    async def _plan(self) -> None:
+        """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
+        while True:
+            await self._signal.until(lambda: self._unplanned)
+            ids = await ids_to_read(self._unplanned[0], self._reads.latest, self._follower, self._signal)
+            self._queue(self._unplanned.popleft(), ids)
 
     async def _confirm(self) -> None:
+        """One diagnose confirms all the pages whose reads were answered before it was sent."""
         while True:
             await self._signal.until(lambda: self._reading and self._reading[0].answered())
-            self._reading[0].horizon = await self._diagnose(self._reading[0].calls)
-            self._confirmed.append(self._reading.popleft())
+            pages = list(takewhile(Page.answered, self._reading))
+            horizon = await self._diagnose([call for page in pages for call in page.calls])
+            for page in pages:
+                page.horizon = horizon
+                self._confirmed.append(self._reading.popleft())
             self._signal.notify()
 
     async def _diagnose(self, calls: list[Call]) -> Cursor:
@@ -133,7 +132,7 @@ class Feed:
             raise Refetch(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
         self._freshness.saw(self._horizon.tip.sequence, asked_millis)
-        waiting = (page.changes for pages in (self._applying, self._confirmed, self._reading) for page in pages)
+        waiting = (page.changes for pages in self._stages() for page in pages)
         oldest = next((changes[0].at_millis for changes in waiting if changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
         idle = not self._held() and self._fetched == self._horizon.tip
@@ -162,6 +161,7 @@ class Feed:
         return int((started if self._goal else self._client.api.now()) * 1000)
 
     async def _read_again(self, page: Page, due: Due) -> None:
+        self._budget.pages_held += 1
         self._queue(page, list(page.rechecks))
         await self._signal.until(partial(self._is_applied, page))
         if pause := early_by_seconds(page, due):
@@ -189,7 +189,6 @@ class Feed:
     def _queue(self, page: Page, ids: list[str]) -> None:
         self._reads.want(page, ids)
         self._reading.append(page)
-        self._budget.pages_held += 1
         self._signal.notify()
 
     def _retire(self) -> None:
@@ -204,22 +203,26 @@ class Feed:
             self._freshness.applied(self._stored.applied.sequence)
             self._signal.notify()
 
+    def _stages(self) -> tuple[Collection[Page], ...]:
+        """Every page that is held, the oldest first."""
+        return self._applying, self._confirmed, self._reading, self._unplanned
+
     def _held(self) -> int:
-        return len(self._reading) + len(self._confirmed) + len(self._applying)
+        return sum(map(len, self._stages()))
 
     def _has_room(self) -> bool:
-        held = self._held()
-        return not held or (held < self._window.size and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
+        held, most = self._held(), max(self._window.size, self._pages_ahead_min)
+        return not held or (held < most and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
 
     def _gathered(self) -> bool:
-        more_coming = self._reading and not self._reads.stalled()
+        more_coming = (self._reading or self._unplanned) and not self._reads.stalled()
         return not more_coming or len(self._confirmed) >= self._window.size // 2
 
     def _urgent(self, call: Call) -> bool:
         return not (self._confirmed or self._applying) and call in self._reading[0].calls
 
     def _is_applied(self, page: Page) -> bool:
-        return page not in self._reading and page not in self._confirmed and page not in self._applying
+        return not any(page in pages for pages in self._stages())
 
     def _has_moved(self, since: Position) -> bool:
         return self._stored is not since

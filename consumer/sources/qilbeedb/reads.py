@@ -1,14 +1,14 @@
 """The pages in a feed's pipeline, and the batch reads that serve them, filled across pages."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 
 from consumer.base.runtime import Condition
 from consumer.model import Change
-from consumer.sources.qilbeedb.budget import ServerBudget
 from consumer.sources.qilbeedb.client import Answer, Client
 from consumer.sources.qilbeedb.horizon import Horizon
+from consumer.sources.qilbeedb.pacer import READS_IN_FLIGHT_MAX
 from consumer.sources.qilbeedb.unsettled import Unsettled
 from consumer.sources.qilbeedb.wire import Cursor
 
@@ -48,11 +48,9 @@ class Page:
 
 
 class Reads:
-    def __init__(
-        self, client: Client, horizon: Horizon, budget: ServerBudget, signal: Condition, urgent: Callable[[Call], bool]
-    ) -> None:
+    def __init__(self, client: Client, horizon: Horizon, signal: Condition, urgent: Callable[[Call], bool]) -> None:
         """An `urgent` call goes out however much is held, since nothing can be applied without it."""
-        self._client, self._horizon, self._budget = client, horizon, budget
+        self._client, self._horizon, self._budget = client, horizon, client.api.budget
         self._signal, self._urgent = signal, urgent
         self.latest: dict[str, Call] = {}  # for each id, its newest read that is not yet applied
         self._unsent: deque[Call] = deque()
@@ -72,7 +70,10 @@ class Reads:
             page.reads.update(taken)
             self.latest.update(taken)
 
-    async def work(self) -> None:
+    def workers(self) -> list[Coroutine[None, None, None]]:
+        return [self._work() for _ in range((self._client.api.read_concurrency or READS_IN_FLIGHT_MAX) + 1)]
+
+    async def _work(self) -> None:
         while True:
             await self._signal.until(self._sendable)
             call = self._unsent.popleft()
@@ -100,7 +101,8 @@ class Reads:
         self._hold(-self._bytes_held)
 
     def _sendable(self) -> bool:
-        if not self._unsent:
+        width = self._client.api.read_concurrency or self._budget.pacer.width
+        if not self._unsent or self._in_flight > width:  # one more than may be sent waits its turn
             return False
         call = self._unsent[0]
         filled = len(self._unsent) > 1 or len(call.ids) >= self._client.ids_per_read()

@@ -23,7 +23,7 @@ class QilbeeStream(BaseStream):
     scope: Scope
     consumer_id: Annotated[str, AfterValidator(values.identifier(128))]
     page_size: int = Field(256, ge=1, le=256)
-    read_concurrency: int = Field(1, ge=1, le=64)
+    read_concurrency: int | None = Field(None, ge=1, le=64)
     commit_seconds: float | None = Field(None, ge=0, le=3600)
 
     @classmethod

@@ -43,7 +43,6 @@ class Qilbee(Source, Checkpointed, Verifiable):
         self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
         self.key, self.commit_seconds = key, settings.commit_seconds
         self._settings, self._runtime = settings, network.runtime
-        self._budget = api.budget
         self._checkpoint = ServerCheckpoint(self.client, None)
 
     async def identify(self) -> wire.Credential:
@@ -74,7 +73,7 @@ class Qilbee(Source, Checkpointed, Verifiable):
 
         def open_feed(follower: Follower, *, once: bool) -> Feed:
             start = Position.of(point.require_witness())
-            return Feed(self._settings, self.client, self._budget, checkpoint, follower, start, tip, asked, once=once)
+            return Feed(self._settings, self.client, checkpoint, follower, start, tip, asked, once=once)
 
         return Diagnosis(Verdict(seen.pending_positions), open_feed)
 
