@@ -1,5 +1,6 @@
 """The extra headers that a gateway may want. No message here quotes a value: it may be a secret."""
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -32,6 +33,10 @@ def check(plain: Mapping[str, str], files: Mapping[str, Path], reserved: Collect
 
 
 def read(name: str, path: Path) -> str:
+    if not os.path.lexists(path):  # the secret itself may have been given in place of a path
+        raise Misconfigured(
+            f"Cannot find the file for the header {name}. Check its path, and its folder's permissions."
+        )
     if not is_value(value := read_secret(f"{name} header", path)):
         raise Misconfigured(f"The {name} header file {path} must hold only the value: {VALUE}.")
     return value

@@ -4,7 +4,18 @@ import sys
 from importlib import import_module
 
 BENCHMARKS = {
-    "following": ["loopback", "network", "pacing", "round_trips", "loading", "growth", "keeping_up", "idle", "shapes", "expiry"],
+    "following": [
+        "loopback",
+        "network",
+        "pacing",
+        "round_trips",
+        "loading",
+        "growth",
+        "keeping_up",
+        "idle",
+        "shapes",
+        "expiry",
+    ],
     "repairing": ["repair", "cold_starts", "reader"],
     "effects": ["effects", "full_outbox"],
     "fleets": ["into_postgres", "many_streams", "fairness"],

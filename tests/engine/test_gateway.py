@@ -126,7 +126,7 @@ MISTAKES = {
     "a whole line as a name": ({"headers": {f"X-A: {TOKEN}": ""}}, "whose name"),
     "a second line": ({"headers": {"X-A": f"{TOKEN}\r\nHost: b"}}, "one line"),
     "a second line in a file": ({"header_files": {"X-A": "token"}}, "one line"),
-    "no file": ({"header_files": {"X-A": "gone"}}, "Cannot read the X-A header file"),
+    "a value as a path": ({"header_files": {"X-A": TOKEN}}, "Cannot find the file for the header X-A"),
     "a key alone": (HTTPS | {"client_key_file": "token"}, "Add client_cert_file"),
     "a certificate over http": ({"client_cert_file": "token"}, "https"),
     "not a certificate": (HTTPS | {"client_cert_file": "token"}, "must be PEM"),

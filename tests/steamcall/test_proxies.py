@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+from msgspec import Raw
 
 from tests.engine.test_busy import compress_answers, every_third
 from tests.support import eventually
@@ -72,6 +73,15 @@ def test_a_stream_that_opens_with_a_recovery_frame_refuses_the_cursor(world):
     frame = 'event: stream.recovery_required\ndata: {"reason":"restore"}\n\n'
     world.faults.add("/stream", status=200, headers={"content-type": "text/event-stream"}, body=f": hello\n{frame}")
     assert "restore" in world.once(code=3).logs("halted")[0]["message"]
+
+
+@pytest.mark.parametrize("way", ["sse", "replay"])
+def test_an_unknown_member_of_an_event_may_be_nested_deeply(world, way):
+    world.stream["follow"] = way
+    daemon, event = world.follow(), world.steam.finish()
+    world.steam.emit(event, id="evt_" + "0" * 32, more=Raw(b"[" * 5000 + rb'"\ud800"' + b"]" * 5000))
+    world.until_in_step()
+    assert not daemon.logs("retrying")
 
 
 def test_replay_mode_never_opens_a_stream(world):

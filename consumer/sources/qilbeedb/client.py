@@ -82,9 +82,9 @@ class Client:
         found = [None if entry.record == NULL else record_of(entry.record) for entry in entries]
         named = [record.record_id if record else key for key, record in zip(ids, found, strict=False)]
         checks.require([e.record_id for e in entries] == ids == named, "a batch read answers for other ids")
-        self.reads.answered(len(found) - found.count(None), weight(response))
+        self.reads.answered(len(found) - found.count(None), held_bytes(response))
         span = Span(asked_at, response.answered_at)
-        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, weight(response), span)
+        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, held_bytes(response), span)
 
     async def query(self, after: str | None) -> tuple[list[Record], str | None, Span]:
         """The next records in id order, and the last id scanned, which is None at the end."""
@@ -100,7 +100,7 @@ class Client:
                 self._halve(self._scans, too_many, error, f"the next after {after or 'the start'}")
         records = [record_of(raw) for raw in answer.page.records]
         checks.check_listing(records, after, answer.page.next_after)
-        self._scans.answered(len(records), weight(response))
+        self._scans.answered(len(records), held_bytes(response))
         return records, answer.page.next_after, Span(asked_at, response.answered_at)
 
     def command(self, current: Checkpoint | None, cursor: Cursor, **more: str) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Client:
 
     async def move_checkpoint(self, command: dict[str, Any]) -> tuple[Checkpoint, Response]:
         route = "recover" if "evidence_ref" in command else "commit"
-        answer, response = await self.api.call(route, {"scope": self.scope, "command": command}, wire.Receipted)
+        answer, response = await self.api.call(route, {"scope": self.scope, "command": command}, wire.ReceiptAnswer)
         moved = answer.receipt.checkpoint
         checks.require(
             (moved.consumer_id, moved.revision, msgspec.to_builtins(moved.cursor))
@@ -133,7 +133,7 @@ class Client:
             "consumer_id": self.consumer_id,
             "revision": revision,
         }
-        return (await self.api.call("recovery", body, wire.Receipted))[0].receipt
+        return (await self.api.call("recovery", body, wire.ReceiptAnswer))[0].receipt
 
     async def _ask(self, route: str, shape: type[S], version: int = 2, **fields: object) -> tuple[S, Response]:
         body = {"contract_version": version, "scope": self.scope, **fields}
@@ -157,6 +157,6 @@ def record_of(raw: msgspec.Raw) -> Record:
         raise checks.violation(f"in record {name}, {str(error)[:200]}. Correct or delete it on the server") from None
 
 
-def weight(response: Response) -> int:
+def held_bytes(response: Response) -> int:
     """Text beyond ASCII takes about twice the memory, once it is held as strings."""
     return len(response.body) * (1 if response.body.isascii() else 2)

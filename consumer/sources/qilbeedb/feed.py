@@ -15,7 +15,7 @@ from consumer.sources.qilbeedb import settle
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.horizon import Horizon
-from consumer.sources.qilbeedb.plan import ids_to_read
+from consumer.sources.qilbeedb.plan import CLOCK_SECONDS, early_by_seconds, ids_to_read
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.unsettled import from_notes
@@ -29,7 +29,6 @@ PAGE_BYTES = 2 * 2**20
 RECHECK_IDS_MAX = 2000
 GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a transaction
 BUSY_POLL_SECONDS = 0.04
-CLOCK_SECONDS = 60  # the longest wait that rests on a wall clock, ours or the server's
 
 
 class Feed:
@@ -226,13 +225,3 @@ class Feed:
 
     def _has_moved(self, since: Position) -> bool:
         return self._stored is not since
-
-
-def early_by_seconds(page: Page, due: Due) -> float:
-    """If our clock runs ahead of the server's, how long to wait before asking about expiry again."""
-    for key, expiry in due.expired.items():
-        answer = page.reads[key].answer if key in page.reads else None
-        record = answer.records[key] if answer else None
-        if answer and record and (record.sources or record.valid_until_millis == expiry):
-            return min(max(1, (expiry - answer.evaluated_at_millis) / 1000), CLOCK_SECONDS)
-    return 0

@@ -22,6 +22,8 @@ def tip_of(seen: Diagnostics) -> Cursor:
 
 
 class Horizon:
+    """`tip` is the newest position that the server has confirmed. Diagnoses go one at a time."""
+
     def __init__(self, client: Client, tip: Cursor) -> None:
         self._client, self.tip = client, tip
         self._key_due = 0.0

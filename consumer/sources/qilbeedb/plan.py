@@ -1,12 +1,14 @@
-"""Decides which of a page's records need a read of their own."""
+"""Decides which records need a read, and when to read for expiry again."""
 
 from collections.abc import Mapping
 
 from consumer.base.runtime import Condition
-from consumer.ports import Follower
+from consumer.ports import Due, Follower
 from consumer.sources.qilbeedb.reads import Call, Page
 from consumer.sources.qilbeedb.settle import REVISING
 from consumer.sources.qilbeedb.unsettled import from_notes
+
+CLOCK_SECONDS = 60  # the longest wait that rests on a wall clock, ours or the server's
 
 
 async def ids_to_read(page: Page, latest: Mapping[str, Call], follower: Follower, signal: Condition) -> list[str]:
@@ -29,3 +31,13 @@ async def ids_to_read(page: Page, latest: Mapping[str, Call], follower: Follower
         else:
             wanted.append(key)
     return wanted
+
+
+def early_by_seconds(page: Page, due: Due) -> float:
+    """If our clock runs ahead of the server's, how long to wait before asking about expiry again."""
+    for key, expiry in due.expired.items():
+        answer = page.reads[key].answer if key in page.reads else None
+        record = answer.records[key] if answer else None
+        if answer and record and (record.sources or record.valid_until_millis == expiry):
+            return min(max(1, (expiry - answer.evaluated_at_millis) / 1000), CLOCK_SECONDS)
+    return 0

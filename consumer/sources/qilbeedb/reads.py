@@ -1,4 +1,4 @@
-"""The pages in a feed's pipeline, and the batch reads that serve them, filled across pages."""
+"""The pages in a feed's pipeline, and their batch reads. One read may serve several pages."""
 
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -24,7 +24,7 @@ class Call:
     ids: list[str] = field(default_factory=list)
     before: int | None = None  # the tip diagnosed before it was sent
     answer: Answer | None = None
-    owners: int = 0
+    owners: int = 0  # the pages that asked for it and are not yet applied
 
     def covers(self, sequence: int) -> bool:
         """Whether it shows the state at or after that event."""
@@ -48,6 +48,8 @@ class Page:
 
 
 class Reads:
+    """Fills batch reads with ids and sends them, within the memory allowed for answers."""
+
     def __init__(self, client: Client, horizon: Horizon, signal: Condition, urgent: Callable[[Call], bool]) -> None:
         """An `urgent` call goes out however much is held, since nothing can be applied without it."""
         self._client, self._horizon, self._budget = client, horizon, client.api.budget
@@ -85,6 +87,7 @@ class Reads:
             self._signal.notify()
 
     def release(self, page: Page) -> None:
+        """Frees the answers that only this applied page still needed."""
         for call in page.calls:
             call.owners -= 1
             if call.answer and not call.owners:

@@ -42,12 +42,12 @@ class Position(Struct, frozen=True):
         return Witness(msgspec.json.encode(self).decode())
 
 
-class Fault(Struct):
+class Error(Struct):
     code: str
 
 
 class ErrorAnswer(Struct):
-    error: Fault
+    error: Error
 
 
 class Spec(Struct):
@@ -139,7 +139,7 @@ class Receipt(Struct):
     evidence_ref: str | None = None
 
 
-class Receipted(Struct):
+class ReceiptAnswer(Struct):
     receipt: Receipt
 
 
@@ -185,13 +185,13 @@ class Payload(Struct, gc=False):
     metadata: Raw = Raw(b"{}")
 
 
-class Cited(Struct, gc=False):
+class SourceRef(Struct, gc=False):
     record_id: str
     revision: Count
 
 
 class Derivation(Struct, gc=False):
-    sources: list[Cited]
+    sources: list[SourceRef]
 
 
 class Named(Struct, gc=False):

@@ -1,4 +1,4 @@
-"""What has arrived and is not yet applied: events, coverage notices, and word of waiting deliveries."""
+"""Buffers the events and coverage notices that are not yet applied, and notes whether the inbox holds deliveries."""
 
 from collections.abc import Sequence
 
@@ -21,7 +21,7 @@ decode_event = msgspec.json.Decoder(wire.Event).decode
 
 
 class EventBuffer:
-    """Nothing waits to be gathered: a step takes what arrived while the last one was being written."""
+    """Each transaction takes what arrived while the last one was being written, so no event waits for a batch."""
 
     def __init__(self, project_id: str, start: Position, follower: Follower) -> None:
         self.cursor = start.cursor  # of the last event to arrive, which is the witness's once `drained`

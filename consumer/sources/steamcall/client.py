@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 
+from consumer.base import jsontext
 from consumer.base.secrets import Key
 from consumer.base.text import printable
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
@@ -133,7 +134,7 @@ class Client:
         if response.status != 200:
             raise self._failure(route, response)
         try:
-            return msgspec.json.decode(response.body, type=shape)
+            return jsontext.decode(response.body, shape)
         except msgspec.ValidationError as error:
             raise violation(f"in the answer of {self._where(route)}, {str(error)[:200]}") from None
         except UNDECODABLE:

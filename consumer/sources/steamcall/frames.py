@@ -1,23 +1,23 @@
-"""What each frame of the stream means."""
+"""Decodes and checks each frame of the stream."""
 
 import re
 from typing import NamedTuple
 
-import msgspec
-
+from consumer.base import jsontext
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import refused, unauthorized
 from consumer.sources.steamcall.sse import Frame
 from consumer.sources.steamcall.wire import bad_frame
 
-SHAPES = dict.fromkeys(wire.EVENT_TYPES, wire.Event) | {
+Data = wire.Event | wire.Moment | wire.Closing | wire.RecoveryRequired | wire.Revoked
+
+SHAPES: dict[str, type[Data]] = dict.fromkeys(wire.EVENT_TYPES, wire.Event) | {
     "checkpoint": wire.Moment,
     "stream.closing": wire.Closing,
     "stream.recovery_required": wire.RecoveryRequired,
     "stream.authorization_revoked": wire.Revoked,
 }
-DECODERS = {name: msgspec.json.Decoder(shape).decode for name, shape in SHAPES.items()}
 is_cursor = re.compile(wire.CURSOR).match
 
 
@@ -28,10 +28,10 @@ class CheckpointFrame(NamedTuple):
 def meaning(frame: Frame, project_id: str) -> wire.Item | CheckpointFrame | wire.Closing:
     """Raises for a frame that halts or blocks the stream, and for one that the contract does not allow."""
     name, ids = frame.name, frame.ids
-    if name not in DECODERS:
+    if name not in SHAPES:
         raise bad_frame(f"it has a frame of the unknown kind {name[:60]!r}")
     try:
-        data = DECODERS[name](frame.data)
+        data = jsontext.decode(frame.data, SHAPES[name])
     except UNDECODABLE as error:
         raise bad_frame(f"in a frame {name}, {str(error)[:200]}") from None
     if isinstance(data, wire.Event | wire.Moment):

@@ -39,7 +39,7 @@ class Bookmark(Struct, frozen=True):
 
 
 class Handover:
-    """The time budget and the count of refusals run on through retries, and start anew with the process."""
+    """Lists refreshes page by page. Its time budget and its count of refusals survive retries, but not a restart."""
 
     def __init__(self, settings: SteamCallStream, client: Client) -> None:
         self._settings, self._client = settings, client
