@@ -12,7 +12,8 @@ from consumer.sources.steamcall.wire import bad_frame
 
 Data = wire.Event | wire.Moment | wire.Closing | wire.RecoveryRequired | wire.Revoked
 
-SHAPES: dict[str, type[Data]] = dict.fromkeys(wire.EVENT_TYPES, wire.Event) | {
+SHAPES: dict[str, type[Data]] = {
+    **dict.fromkeys(wire.EVENT_TYPES, wire.Event),
     "checkpoint": wire.Moment,
     "stream.closing": wire.Closing,
     "stream.recovery_required": wire.RecoveryRequired,
