@@ -185,7 +185,8 @@ def the_printed_commands_repair_the_halt():
     diagnose, preview = re.findall(r'class="command"[^>]*>([^<]*)', page)[:2]
     assert diagnose == "sudo consumer-admin diagnose search-cache"
     sh(diagnose, code=3)
-    assert "## history_incompatible" in sh(re.findall(r"`([^`]*)`", sh("consumer-admin status", code=3))[-1])
+    [procedure] = re.findall(r"`([^`]* runbook [^`]*)`", sh("consumer-admin status", code=3))
+    assert "## history_incompatible" in sh(procedure)
     [repair] = re.findall(r"`(.*)`", sh(preview))
     sh(repair.replace("REF", "INC-1"))
     until_status("1 following")
