@@ -1,30 +1,17 @@
 """The values that pass between a source, the engine, the store and a user's handler. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from decimal import Decimal
 from typing import Any, Literal, NamedTuple, NewType, Protocol
 
-import msgspec
 from msgspec import Struct
+
+from consumer.base import jsontext
 
 Witness = NewType("Witness", str)
 """A source's proof of how far the mirror is. Only that source can read it."""
 
 BatchReason = Literal["load", "change", "correction", "backfill"]
-RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled"]
-
-STATES = (
-    "halted",
-    "blocked",
-    "retrying",
-    "stopped",
-    "waiting",
-    "starting",
-    "loading",
-    "standby",
-    "following",
-)
-"""Every state of a stream, the most troubling first."""
+RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled", "dropped"]
 
 
 class Record(Struct, gc=False):
@@ -47,7 +34,8 @@ class Record(Struct, gc=False):
     @property
     def data(self) -> dict[str, Any]:
         """The record's JSON, parsed anew on each use."""
-        return msgspec.json.decode(self.json, type=dict[str, Any])
+        parsed: dict[str, Any] = jsontext.parse(self.json)
+        return parsed
 
 
 class Removal(Struct, frozen=True, gc=False):
@@ -93,6 +81,7 @@ class StoredRow(NamedTuple):
 
     revision: int
     expires_at_millis: int | None
+    evidence: str | None = None
 
 
 class Gap(Struct, frozen=True):
@@ -114,6 +103,8 @@ class Step(Struct):
     removals: Sequence[Removal] = ()  # may name a record that has no row
     changes: Sequence[Change] = ()
     gaps: Sequence[Gap] = ()
+    evidence: Mapping[str, str] = {}  # by id: what vouches for its row or its mark. Only the source reads it
+    at_millis: int = 0  # the latest time that the source has shown
 
 
 class Verdict(Struct, frozen=True):
@@ -139,6 +130,7 @@ class ScanPage(Struct):
     through: str | None = None
     fraction: float | None = None
     gaps: Sequence[Gap] = ()
+    evidence: str | None = None  # for every row that it puts or removes
 
 
 class Reading(Struct):
@@ -149,12 +141,8 @@ class Reading(Struct):
     evaluated_at_millis: int
 
 
-_exact = msgspec.json.Decoder(float_hook=Decimal)
-_canonical = msgspec.json.Encoder(order="sorted", decimal_format="number")
-
-
 def same_content(ours: str | None, theirs: str | None) -> bool:
     """Compares JSON texts. Servers do not promise a key order, so that alone is no difference."""
     if ours == theirs or ours is None or theirs is None:
         return ours == theirs
-    return _canonical.encode(_exact.decode(ours)) == _canonical.encode(_exact.decode(theirs))
+    return jsontext.equal(ours, theirs)

@@ -36,7 +36,7 @@ class Reason(StrEnum):
     IDENTITY_MISMATCH = auto()
     BINDING_CHANGED = auto()
     UNSUPPORTED_SERVER = auto()
-    OUTBOX_FULL = auto()
+    HANDLER_MISSING = auto()
 
 
 STATES = tuple(State)
@@ -64,7 +64,7 @@ BLOCKS: dict[str, str] = {
     Reason.IDENTITY_MISMATCH: "use this stream's own key, or correct tenant_id and subject_id in the config",
     Reason.BINDING_CHANGED: "put the settings back, or give the stream a new name and consumer id",
     Reason.UNSUPPORTED_SERVER: "correct the url or upgrade the server, and check it with `consumer doctor`",
-    Reason.OUTBOX_FULL: "run `consumer outbox` to see which receiver is failing, and bring it back",
+    Reason.HANDLER_MISSING: "put the handler back in the config, or retire it with `consumer detach {stream} handler`",
 }
 
 

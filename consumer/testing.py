@@ -29,7 +29,7 @@ class Harness:
 
     def __init__(self, handler: Apply, *, stream: str = "test", url: str | None = None, schema: str | None = None):
         self._handler, self._stream = checked(handler, getattr(handler, "__name__", "")), stream
-        self._events = 0
+        self._events = self._position = 0
         with contextlib.ExitStack() as stack:
             url = url or f"{stack.enter_context(tempfile.TemporaryDirectory())}/mirror.db"
             self._database = stack.enter_context(contextlib.closing(open_database(url, "create", schema)))
@@ -53,7 +53,8 @@ class Harness:
         with self._database.write() as sql:
             records = Records(sql, self._id)
             records.remove([put.record_id for put in batch.puts] + [gone.record_id for gone in batch.removals])
-            records.add(batch.puts)
+            records.add(batch.puts, self._position, {})
+            self._position += len(batch.puts)
             call(self._handler, sql, batch)
 
     def rows(self, query: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:

@@ -2,7 +2,7 @@
 
 from consumer.base.runtime import Runtime
 from consumer.config import BaseStream, Config
-from consumer.delivery import effects_for
+from consumer.delivery.handler import handler_of
 from consumer.engine.handle import Destination
 from consumer.engine.stream import Stream
 from consumer.net.http import HttpConnection
@@ -19,6 +19,6 @@ def source_of(settings: BaseStream, network: Network) -> Source:
     return registry.descriptor(settings.source).open(settings, network)
 
 
-def stream_of(config: Config, name: str, destination: Destination, network: Network, *, effects: bool = True) -> Stream:
+def stream_of(config: Config, name: str, destination: Destination, network: Network, *, handler: bool = True) -> Stream:
     source = source_of(config.stream(name), network)
-    return Stream(destination, name, source, effects_for(config, name) if effects else ())
+    return Stream(destination, name, source, handler_of(config, name) if handler else None)

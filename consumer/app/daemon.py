@@ -17,12 +17,12 @@ from consumer.app.fleet import Fleet, selected
 from consumer.app.restart import RestartWatch
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import Threads, monotonic, off_loop, race
+from consumer.base.runtime import Threads, long_jobs, monotonic, off_loop, race
 from consumer.base.text import listed
 from consumer.config import load
-from consumer.delivery import effects_for
-from consumer.delivery.dispatcher import Queue
-from consumer.delivery.target import targets_of
+from consumer.delivery.handler import handler_of
+from consumer.delivery.waiting import Queue
+from consumer.delivery.webhook import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Retryable, exit_code_of
@@ -54,7 +54,7 @@ class Daemon:
         return [stream.live for stream in self._fleet.streams.values()] if self._fleet else []
 
     def queues(self) -> list[Queue]:
-        return self._fleet.dispatcher.queues if self._fleet and self._fleet.dispatcher else []
+        return self._fleet.dispatcher.queues if self._fleet else []
 
     def sizes(self) -> dict[str, int]:
         return self._fleet.destination.database.sizes() if self._fleet else {}
@@ -94,7 +94,7 @@ class Daemon:
         names = selected(self._config, self._patterns)
         for name in names:
             assembly.source_of(self._config.streams[name], self._network)
-            effects_for(self._config, name)
+            handler_of(self._config, name)
         targets_of(self._config, names, self._network)
 
     async def _work(self, reloading: asyncio.Event) -> None:
@@ -127,7 +127,11 @@ class Daemon:
         from consumer.ops.service import Ops
 
         with contextlib.closing(Ops(self._config, self, self._network)) as ops:
-            await self._attempted.wait()  # so that the first scrape already shows a stored halt
+            # So that the first scrape already shows a stored halt. But probes must be answered during a migration.
+            while not (self._attempted.is_set() or long_jobs):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(PULSE_SECONDS):
+                        await self._attempted.wait()
             await ops.run()
 
     async def _reload(self, fleet: Fleet, reloading: asyncio.Event) -> None:
@@ -163,7 +167,9 @@ class Daemon:
             monotonic() - since < ONCE_PATIENCE_SECONDS + ONCE_PATIENCE_ANSWERS * self._network.slowest_answer_seconds
         ):
             await asyncio.sleep(PULSE_SECONDS)
-            if self._fleet and self._fleet.advances() != seen:
+            if long_jobs:
+                since = monotonic()
+            elif self._fleet and self._fleet.advances() != seen:
                 seen, since = self._fleet.advances(), monotonic()
         if exit_code_of({live.state for live in self.live_statuses()}):
             return

@@ -11,6 +11,7 @@ from consumer.base.runtime import race
 from consumer.base.secrets import Key
 from consumer.config import Config
 from consumer.delivery.dispatcher import Dispatcher
+from consumer.delivery.webhook import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.leases import Leases
 from consumer.engine.stream import Stream
@@ -32,7 +33,7 @@ class Fleet:
     def __init__(self, destination: Destination, network: Network, patterns: Sequence[str], *, once: bool) -> None:
         self.destination, self.leases = destination, Leases(destination)
         self.streams: dict[str, Stream] = {}  # replaced, never changed, since other threads read it
-        self.dispatcher: Dispatcher | None = None
+        self.dispatcher = Dispatcher(destination, {}, {})
         self._network, self._patterns, self._once = network, patterns, once
         self._settings: dict[str, object] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}  # with those of removed streams that are still leaving
@@ -50,17 +51,22 @@ class Fleet:
             if settings[name] != self._settings.get(name)
         }
         streams = {name: fresh.get(name) or self.streams[name] for name in names}
-        helped = (settings, config.webhooks, config.receiver)
+        used = {hook: it for name in names for hook, it in config.webhooks_of(name).items()}
+        helped = (settings, used, [it.endpoint() for it in used.values()], config.receiver)
         if helped == self._helped:
             return
-        dispatcher = Dispatcher(config, names, self.destination, self._network) if config.webhooks else None
-        helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [dispatcher.run] if dispatcher else []
+        targets = targets_of(config, names, self._network)
+        dispatcher = Dispatcher(self.destination, streams, targets, self.dispatcher.counts)
+        helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [dispatcher.run]
         if config.receiver and not self._once:
             from consumer.app.inbox import Inbox
 
             helpers.append(Inbox(config, streams, self.destination).run)
         await self.leases.register(list(fresh.values()))
+        await dispatcher.register()
         await stop(self._helpers)
+        for name, stream in streams.items():
+            stream.live.targets = tuple(config.webhooks_of(name))
         for name in self.streams:
             if name in fresh or name not in streams:
                 self._tasks[name].cancel()
@@ -87,13 +93,10 @@ class Fleet:
         await asyncio.wait(self._tasks.values())
         if self._failure.done():
             await self._failure
-        if self.dispatcher:
-            await self.dispatcher.drained()
+        await self.dispatcher.drained()
 
     def advances(self) -> int:
-        return sum(stream.moves for stream in self.streams.values()) + (
-            self.dispatcher.delivered if self.dispatcher else 0
-        )
+        return sum(stream.moves for stream in self.streams.values()) + self.dispatcher.delivered
 
     async def stop(self) -> None:
         await stop([*self._tasks.values(), *self._helpers])
@@ -121,10 +124,9 @@ class Fleet:
 
 
 def settings_of(config: Config, name: str) -> object:
-    """With what their key, certificate and header files now hold, so that a reload notices a change there."""
-    stream, webhooks = config.streams[name], config.webhooks_of(name)
-    key = Key(stream.api_key_file, stream.api_key_env).value
-    return stream, webhooks, key, [remote.endpoint() for remote in (stream, *webhooks.values())]
+    """With what its key, certificate and header files now hold, so that a reload notices a change there."""
+    stream = config.streams[name]
+    return stream, Key(stream.api_key_file, stream.api_key_env).value, stream.endpoint()
 
 
 async def stop(tasks: "list[asyncio.Task[None]]") -> None:

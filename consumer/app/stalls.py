@@ -42,8 +42,7 @@ async def watch_stalls(streams: Callable[[], Collection[Stream]], leases: Leases
 
 def write_stall(label: str, stuck: list[Stream]) -> str:
     said = f"A write to {label} has not finished in {WRITE_SECONDS} s."
-    # Among effects, only a handler has a colon in its name.
-    if handled := [stream.name for stream in stuck if any(":" in name for name in stream.live.effects)]:
+    if handled := [stream.name for stream in stuck if stream.handler]:
         return (
             f"{said} The handler of {listed(handled)} probably hangs, or waits for a lock. "
             "Next: give whatever it waits for a timeout, and restart the worker."

@@ -11,10 +11,11 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+long_jobs: list[None] = []
 
 
 class Executor(Protocol):
@@ -35,6 +36,16 @@ class Runtime(Protocol):
 async def off_loop(runtime: Runtime, job: Callable[[], T]) -> T:
     """For work on local files, which a slow disk must not turn into a stalled event loop."""
     return await runtime.executor("files", 2).submit(job)
+
+
+@contextlib.contextmanager
+def long_job() -> Iterator[None]:
+    """While one runs, such as a migration, the process does not count as stuck."""
+    long_jobs.append(None)
+    try:
+        yield
+    finally:
+        long_jobs.pop()
 
 
 def tune_interpreter() -> None:
@@ -118,7 +129,7 @@ class Threads:
     def longest_job_seconds(self) -> float:
         """How long the oldest running job has run. Any thread may ask."""
         starts = [since for executor in list(self._executors.values()) for since in executor.busy_since if since]
-        return time.monotonic() - min(starts) if starts else 0
+        return time.monotonic() - min(starts) if starts and not long_jobs else 0
 
     def close(self) -> None:
         for executor in self._executors.values():

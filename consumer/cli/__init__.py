@@ -26,7 +26,8 @@ COMMANDS = {
     "activate": "Start a stream's journal, with a writer's key.",
     "drop": "Retire a stream, and delete its rows.",
     "outbox": "Inspect and retry webhook deliveries.",
-    "backfill": "Send a whole mirror to a webhook or the handler.",
+    "backfill": "Send a whole mirror again, to a webhook or the handler.",
+    "detach": "Retire a stream's handler or one of its webhooks.",
     "demo": "Watch a restore being caught and repaired.",
     "sandbox": "Serve the stand-in servers, to rehearse against.",
 }

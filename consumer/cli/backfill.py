@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 
 import click
@@ -7,8 +6,12 @@ from consumer.app import assembly
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import load
-from consumer.delivery.backfill import send_mirror, target_named
+from consumer.config import Config, load
+from consumer.delivery.commands import HANDLER, backfill_handler, backfill_target
+from consumer.delivery.target import RECORDS
+from consumer.delivery.webhook import Webhook
+from consumer.engine.stream import Stream
+from consumer.errors import Misconfigured
 
 
 @click.command()
@@ -18,21 +21,39 @@ from consumer.delivery.backfill import send_mirror, target_named
 @config_option
 @json_option
 def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> None:
-    """Send every record of a mirror to a webhook or to the stream's handler.
+    """Send every record of a mirror again, to a webhook or to the stream's handler. A new one needs no backfill.
 
-    It is safe beside a running worker. If it is interrupted, the same command carries on.
+    It is safe beside a running worker. If it is interrupted, the worker or the same command carries on.
 
     \b
     Example: consumer backfill search-cache --to indexer
     """
     config = load(path)
-    job = partial(send_mirror, config, target_named(config, name, to), assembly.network_on, restart=restart)
+    require_known(config, name, to)
+
+    async def job(stream: Stream) -> dict[str, int]:
+        if to not in config.webhooks:
+            return await backfill_handler(stream, restart=restart)
+        webhook = Webhook(to, config.webhooks[to], assembly.network_on(stream.destination.runtime))
+        return await backfill_target(stream, webhook, restart=restart)
+
     done = on_stream(config, name, job, access="write", label=f"Sending {name} to {to}")
     if as_json:
         return print_json({"stream": name, "to": to, **done})
     earlier = f", after the {done['resumed_after']:,} of an earlier run" if done["resumed_after"] else ""
-    say(f"Sent {done['records']:,} records of {name} to {to}{earlier}.")
+    say(f"{'Sending' if done['waiting'] else 'Sent'} {done['records']:,} records of {name} to {to}{earlier}.")
     if done["waiting"]:
-        say(
-            f"{done['waiting']:,} are still in the outbox, for `consumer run` to deliver. Watch with `consumer outbox`."
-        )
+        say(f"{done['waiting']:,} still wait for `consumer run` to deliver them. Watch with `consumer outbox`.")
+
+
+def require_known(config: Config, stream: str, name: str) -> None:
+    """A webhook that is called "handler" comes before the handler."""
+    webhooks, handler = config.webhooks_of(stream), config.stream(stream).handler
+    if name in webhooks:
+        if not webhooks[name].takes(RECORDS):
+            raise Misconfigured(f"Webhook {name} takes no records. Add {RECORDS!r} to its types.")
+    elif name in config.webhooks:
+        raise Misconfigured(f"Webhook {name} does not take {stream}. Name the stream in webhooks.{name}.streams.")
+    elif not (handler and name in (HANDLER, handler)):
+        known = ", ".join([*webhooks, *([HANDLER] if handler else [])]) or "none"
+        raise Misconfigured(f"{stream} has no webhook or handler called {name!r}. It has: {known}.")

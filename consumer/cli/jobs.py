@@ -68,7 +68,7 @@ def on_stream(
     async def prepared(runtime: Threads) -> T:
         with contextlib.closing(database_of(config, access)) as database:
             destination, network = Destination(runtime, database), assembly.network_on(runtime)
-            stream = assembly.stream_of(config, name, destination, network, effects=access != "read")
+            stream = assembly.stream_of(config, name, destination, network, handler=access != "read")
             with progress_bar(label) if label else contextlib.nullcontext(stream.on_scan) as stream.on_scan:
                 return await job(stream)
 
@@ -88,9 +88,9 @@ def open_destination(config: Config, name: str, access: Access) -> Iterator[Data
             yield database
 
 
-def stored_row(sql: Sql, config: Config, name: str) -> StreamRow:
+def stored_row(sql: Sql, config: Config, name: str, *, dropped: bool = False) -> StreamRow:
     """Finds a stream in the destination, whether or not the config still has it."""
-    rows = streams.every(sql, 0)
+    rows = streams.every(sql, 0, dropped=dropped)
     if name in rows:
         return rows[name]
     if name in config.streams:

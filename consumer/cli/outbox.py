@@ -1,28 +1,26 @@
-from collections.abc import Callable
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
+from consumer.base.text import listed
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import load
-from consumer.delivery.waiting import waiting
+from consumer.config import Config, load
+from consumer.delivery.waiting import described
 from consumer.errors import Misconfigured
-from consumer.store import outbox as stored
-from consumer.store.database import Sql
-from consumer.store.outbox import Backlog
+from consumer.store import cursors, database_of
+from consumer.store.cursors import Cursor, State
+from consumer.store.database import NoMirror, Sql
 
-ACTIONS: dict[str, Callable[[Sql, Backlog], None] | None] = {
-    "list": None,
-    "retry": stored.make_due,
-    "discard": stored.discard,
-}
+ACTIONS = ("list", "retry", "discard")
 REASONS_MAX = 10
 
 
 @click.command()
-@click.argument("action", type=click.Choice(list(ACTIONS)), default="list")
+@click.argument("action", type=click.Choice(ACTIONS), default="list")
 @click.argument("webhook", required=False)
 @click.option("--stream", metavar="NAME", help="Only this stream's messages.")
 @click.option("--yes", is_flag=True, help="Really discard. Without it, only list what would go.")
@@ -31,14 +29,14 @@ REASONS_MAX = 10
 def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path: Path, as_json: bool) -> None:
     """List the messages that wait for each webhook, and why.
 
-    `retry` ends their backoff. `discard` deletes one webhook's messages, which its receiver then never gets.
+    `retry` ends their backoff. `discard` moves one webhook past them, so that its receiver never gets them.
 
     \b
     Example: consumer outbox retry indexer
     """
     if action == "discard" and not webhook:
-        raise Misconfigured("Name the webhook whose messages are to go: consumer outbox discard WEBHOOK")
-    change = ACTIONS[action] if yes or action != "discard" else None
+        raise Misconfigured("Name the webhook whose messages are to go. `consumer outbox` lists them.")
+    change = action if action == "retry" or (action == "discard" and yes) else None
     queues = waiting(load(path), stream, webhook, change)
     if as_json:
         return print_json({"action": action, "applied": change is not None, "queues": queues})
@@ -48,9 +46,42 @@ def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path
     if action == "retry":
         say("A running worker tries now, except where a halt holds them or the config has no such webhook.")
     elif action == "discard" and yes:
-        say("These are discarded. If the receiver is still in use, empty it, then run `consumer backfill`.")
+        again = f"consumer backfill {queues[0]['stream']} --to {webhook}"
+        say(f"These are discarded. If the receiver is still in use, run `{again}`.")
     elif action == "discard":
         say("Nothing has changed. To delete these for good, add --yes.")
+
+
+def waiting(config: Config, stream: str | None, webhook: str | None, change: str | None) -> list[dict[str, Any]]:
+    """Describes the chosen queues as they stood, and makes a change to each."""
+    every: list[Cursor] = []
+    queues = []
+    with (
+        contextlib.suppress(NoMirror),
+        contextlib.closing(database_of(config, "write" if change else "read")) as database,
+        database.write() if change else database.read() as sql,
+    ):
+        every = cursors.find(sql)
+        for cursor in cursors.find(sql, None if stream is None else [stream], behind=True):
+            if webhook in (None, cursor.name) and (queue := described(sql, config, cursor)):
+                queues.append(queue)
+                if change:
+                    cursors.change(sql, cursor, changed(sql, cursor, change))
+    if stream is not None and stream not in {it.stream.name for it in every}:
+        config.stream(stream)
+    known = sorted({*config.webhooks, *(it.name for it in every)})
+    if webhook is not None and webhook not in known:
+        raise Misconfigured(f"There is no webhook {webhook!r}. The webhooks are: {listed(known)}.")
+    return queues
+
+
+def changed(sql: Sql, cursor: Cursor, change: str) -> State:
+    state = cursor.state
+    if change == "discard":
+        return cursors.at_end(sql, cursor.stream, state)
+    return replace(
+        state, retry=replace(state.retry, due_millis=0), alert_retry=replace(state.alert_retry, due_millis=0)
+    )
 
 
 def show(queues: list[dict[str, Any]]) -> None:
@@ -59,3 +90,5 @@ def show(queues: list[dict[str, Any]]) -> None:
     say()
     for reason in list(dict.fromkeys(f"{queue['webhook']}: {queue['reason']}" for queue in queues))[:REASONS_MAX]:
         say(reason)
+    for queue in [queue for queue in queues if queue["answer"]][:REASONS_MAX]:
+        say(f"{queue['webhook']} said of record {queue['refused_record']}: {queue['answer']!r}")

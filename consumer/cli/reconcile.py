@@ -25,7 +25,6 @@ OWN_EVIDENCE = "with your ticket or a note in place of REF"
 @click.option("--all-halted", is_flag=True, help="Every halted stream, one after another.")
 @click.option("--apply", "applying", is_flag=True, help="Repair. Without it, only print the plan.")
 @click.option("--evidence", metavar="REF", help="A ticket or a note, kept in the history and in the server's receipt.")
-@click.option("--without", metavar="NAME", multiple=True, help="A webhook or handler that has left the config.")
 @json_option
 def reconcile(
     name: str | None,
@@ -33,7 +32,6 @@ def reconcile(
     all_halted: bool,
     applying: bool,
     evidence: str | None,
-    without: tuple[str, ...],
     as_json: bool,
 ) -> None:
     """Make a mirror equal to its source, keeping every row that this removes or overwrites.
@@ -48,12 +46,12 @@ def reconcile(
     evidence = checked(evidence) if applying else None
     config = load(path)
     if name is not None:
-        result = one(config, name, evidence, without, as_json)
+        result = one(config, name, evidence, as_json)
         return print_json(result) if as_json else None
     results, code = [], 0
     for halted in [stream["name"] for stream in statuses(config).configured if stream["state"] == "halted"]:
         try:
-            results.append(one(config, halted, evidence, without, as_json))
+            results.append(one(config, halted, evidence, as_json))
         except ConsumerError as problem:  # one stream's trouble does not stop the others
             if isinstance(problem.__context__, KeyboardInterrupt):
                 raise
@@ -80,11 +78,11 @@ def checked(evidence: str | None) -> str:
         raise Misconfigured(f"--evidence {error}. Give a short reference, such as a ticket's number.") from None
 
 
-def one(config: Config, name: str, evidence: str | None, without: tuple[str, ...], quiet: bool) -> dict[str, Any]:
+def one(config: Config, name: str, evidence: str | None, quiet: bool) -> dict[str, Any]:
     if evidence is None:
         result = on_stream(config, name, engine.plan, label=f"Comparing {name}").as_json()
     else:
-        job = partial(engine.reconcile, evidence=evidence, without=without)
+        job = partial(engine.reconcile, evidence=evidence)
         result = on_stream(config, name, job, access="write", label=f"Reconciling {name}")
     if not quiet:
         (print_plan if evidence is None else print_outcome)(name, result)

@@ -28,11 +28,14 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
     \b
     Example: consumer status --json
     """
-    streams, leftovers = statuses(load(path))
+    streams, leftovers, webhooks = statuses(load(path))
     if as_json:
-        print_json({"streams": streams})
+        print_json({"streams": streams, "webhooks": webhooks})
     else:
         show(streams, len(streams) if show_all else ROWS_MAX)
+        for webhook in webhooks[: None if show_all else MESSAGES_MAX]:
+            say()
+            say("{stream}: webhook {webhook} is {state}. {reason} See `consumer outbox`.".format(**webhook))
         if leftovers:
             say()
             say(leftovers_note(leftovers))

@@ -17,6 +17,7 @@ from consumer.net.network import Endpoint
 from consumer.net.tls import TlsFiles
 from consumer.sources import registry
 
+ENVELOPE_BYTES_MAX = 352  # of a message, with the longest name of a stream
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
 
 
@@ -138,8 +139,16 @@ class WebhookSettings(Remote):
     secret_file: values.File
     streams: tuple[str, ...] | None = None
     types: tuple[MessageType, ...] | None = None
-    outbox_records_max: int = Field(1_000_000, ge=1)
+    start: Literal["beginning", "now"] = "beginning"
     message_bytes_max: int = Field(256 * 1024, ge=1024, le=16 * 2**20)
+
+    @property
+    def bytes_max(self) -> int:
+        """Of the records in a message."""
+        return self.message_bytes_max - ENVELOPE_BYTES_MAX
+
+    def takes(self, message_type: str) -> bool:
+        return self.types is None or message_type in self.types
 
     def reserved_headers(self) -> tuple[str, ...]:
         login = ["authorization"] if "@" in urlsplit(self.url).netloc else []

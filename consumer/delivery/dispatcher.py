@@ -1,76 +1,85 @@
-"""Watches the outbox, and works on each queue that has something to send."""
+"""Watches the cursors of a process's streams, and takes a turn at each that has something to send."""
 
 import asyncio
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NoReturn
 
-from consumer.base.runtime import Condition, monotonic
-from consumer.config import Config
-from consumer.delivery.attempt import attempt, report, seconds_until_due
-from consumer.delivery.target import targets_of
+from consumer.base.runtime import Condition, monotonic, race
+from consumer.delivery.plan import held, is_due, seconds_until_due
+from consumer.delivery.target import RECORDS, Target
+from consumer.delivery.turn import TURN_SECONDS, Counts, Turn, report
+from consumer.delivery.waiting import Queue, queue_of
 from consumer.engine.handle import Destination
 from consumer.engine.leases import StaleTimer
-from consumer.errors import Retryable
-from consumer.net.network import Network
-from consumer.store import outbox
+from consumer.engine.stream import Stream
+from consumer.errors import ConsumerError, Retryable
+from consumer.reasons import State
+from consumer.store import cursors
+from consumer.store.cursors import Cursor, Wanted
 from consumer.store.database import Sql
-from consumer.store.outbox import Backlog
-from consumer.store.streams import every
 
 POLL_SECONDS = 1  # for what other processes write; our own writes wake us
+IDLE_SECONDS = 60  # with no target, it only warns of webhooks that have left the config
 FROZEN_MARGIN_SECONDS = 5  # past a request's deadline
+ALERT_CLOCK_SECONDS = 2  # the longest that an alert waits for the source's time
+REST_PER_COUNT = 50  # counting a long queue takes a while
 
-Route = tuple[str, str]  # a stream and a webhook
+Route = tuple[str, str]  # a stream and a target
 
 
-@dataclass(frozen=True)
-class Queue:
-    """What waits for one receiver from one stream."""
-
-    stream: str
-    webhook: str
-    messages: int
-    records: int
-    oldest_millis: int | None
-    failures: int  # by this process
+def may_send(stream: Stream) -> bool:
+    """A first diagnose may be about to halt the stream. And a blocked one cannot ask for the source's time."""
+    return stream.live.state != State.STARTING and (stream.clock.known or stream.live.state != State.BLOCKED)
 
 
 class Dispatcher:
-    def __init__(self, config: Config, streams: Collection[str], destination: Destination, network: Network) -> None:
-        self._destination, self._streams = destination, set(streams)
-        self._bindings = {name: config.stream(name).binding for name in streams}
-        self._foreign: set[str] = set()  # streams that were stored for another binding
-        self._targets = targets_of(config, streams, network)
-        self._counts: Counter[Route | None] = network.shared(Dispatcher, Counter)  # they outlast a reload
-        self._waiting: dict[Route, Backlog] = {}
-        self._working: dict[Route, asyncio.Task[None]] = {}
+    def __init__(
+        self,
+        destination: Destination,
+        streams: Mapping[str, Stream | None],
+        targets: Mapping[Route, Target],
+        counts: "defaultdict[Route, Counts] | None" = None,
+    ) -> None:
+        """A stream that is being dropped has no source, and so is None. `counts` outlast a reload."""
+        self._destination, self._streams, self._targets = destination, streams, targets
+        self.counts = defaultdict(Counts) if counts is None else counts
+        self._behind: dict[Route, Cursor] = {}
+        self._queues: dict[Route, Queue] | None = None
+        self._working: dict[Route, asyncio.Task[bool]] = {}
         self._written: set[str] = set()
-        self._strays: set[Route] = set()
+        self._warned: set[tuple[Route, str]] = set()
+        self._lock_timer = StaleTimer()
         self._polls_begun = self._polls_done = 0
         self._poll_at = 0.0
-        self._signal = Condition()
+        self._changed = Condition()
 
     @property
     def delivered(self) -> int:
-        return self._counts[None]
+        return sum(counts.delivered for counts in self.counts.values())
 
     @property
     def queues(self) -> list[Queue]:
-        """Any thread may ask. Until the outbox has been read, there are no figures."""
-        return [self._queue(route) for route in self._targets] if self._polls_done else []
+        """Any thread may ask. Until the cursors have been counted, there are no figures."""
+        if (counted := self._queues) is None:
+            return []
+        found = {route: counted.get(route) if route in self._behind else None for route in self._targets}
+        failures = {route: counts.failures for route, counts in self.counts.copy().items()}
+        return [(it or Queue(*route))._replace(failures=failures.get(route, 0)) for route, it in found.items()]
+
+    async def register(self) -> None:
+        """Gives each new webhook its cursor. Call it before the streams start, or it may miss their first notice."""
+        wanted = [Wanted(*route, it.takes(RECORDS), it.from_now) for route, it in self._targets.items()]
+        if wanted:
+            await self._destination.write(lambda sql: cursors.register(sql, wanted, self._destination.now_millis()))
 
     async def run(self) -> NoReturn:
-        self._destination.on_written = self._wake
+        self._destination.on_written = self._wake if self._targets else lambda stream: None
         try:
-            while True:
-                await self._signal.until(self._has_news, self._poll_at - monotonic())
-                with contextlib.suppress(Retryable):  # the roster reports a destination that is down
-                    await self._survey()
+            await race(self._watch(), self._count())
         finally:
             self._destination.on_written = lambda stream: None
             for task in self._working.values():
@@ -78,84 +87,114 @@ class Dispatcher:
             await asyncio.gather(*self._working.values(), return_exceptions=True)
 
     async def drained(self, *, or_failing: bool = False) -> None:
-        """Waits for all that was queued before the call, except what a halt or a changed binding holds."""
+        """Waits for all that was written before the call, except what is held."""
 
-        def done(route: Route, backlog: Backlog) -> bool:
-            return route not in self._targets or self._held(backlog) or (or_failing and not self._ready(backlog))
+        def done(route: Route, cursor: Cursor) -> bool:
+            return not (self._ready(route, cursor) if or_failing else self._has_work(route, cursor))
 
         begun, self._poll_at = self._polls_begun, 0
-        self._signal.notify()
-        await self._signal.until(lambda: self._polls_done > begun and all(done(*it) for it in self._waiting.items()))
+        self._changed.notify()
+        await self._changed.until(lambda: self._polls_done > begun and all(done(*it) for it in self._behind.items()))
 
-    def _queue(self, route: Route) -> Queue:
-        if backlog := self._waiting.get(route):
-            return Queue(*route, backlog.messages, backlog.records, backlog.oldest_millis, self._counts[route])
-        return Queue(*route, 0, 0, None, self._counts[route])
+    async def _watch(self) -> NoReturn:
+        while True:
+            await self._changed.until(lambda: self._written or not self._poll_at, self._poll_at - monotonic())
+            with contextlib.suppress(Retryable):  # the streams report a destination that is down
+                await self._survey()
+
+    async def _count(self) -> NoReturn:
+        def count(behind: Mapping[Route, Cursor], sql: Sql) -> dict[Route, Queue]:
+            return {route: queue_of(sql, it, self._targets[route]) for route, it in behind.items()}
+
+        await self._changed.until(lambda: self._polls_done)
+        while True:
+            started, behind = monotonic(), {route: it for route, it in self._behind.items() if route in self._targets}
+            with contextlib.suppress(Retryable):
+                self._queues = await self._destination.read(partial(count, behind)) if behind else {}
+            await asyncio.sleep(min(60, max(POLL_SECONDS, (monotonic() - started) * REST_PER_COUNT)))
 
     def _wake(self, stream: str) -> None:
         self._written.add(stream)
-        self._signal.notify()
-
-    def _finished(self, stream: str, task: "asyncio.Task[None]") -> None:
-        self._wake(stream)
-
-    def _has_news(self) -> bool:
-        return bool(self._written) or self._poll_at == 0
+        self._changed.notify()
 
     async def _survey(self) -> None:
-        streams, self._written = self._written, set()
+        streams: Collection[str] = self._written
+        self._written = set()
         if polling := not streams or monotonic() >= self._poll_at:
-            streams, self._poll_at = self._streams, monotonic() + POLL_SECONDS
+            streams, self._poll_at = self._streams, monotonic() + (POLL_SECONDS if self._targets else IDLE_SECONDS)
             self._polls_begun += 1
-        found, foreign = await self._destination.read(partial(self._look, None if polling else streams))
-        self._foreign = self._foreign - streams | foreign
-        fresh = {(it.stream, it.webhook): it for it in found}
-        self._waiting = {route: it for route, it in self._waiting.items() if route[0] not in streams} | fresh
+        found = await self._destination.read(partial(cursors.find, streams=streams, behind=True))
+        fresh = {(it.stream.name, it.name): it for it in found}
+        self._behind = {route: it for route, it in self._behind.items() if route[0] not in streams} | fresh
         for route in [route for route, task in self._working.items() if task.done()]:
             self._working.pop(route).result()
-        for route, backlog in fresh.items():
+        for route, cursor in fresh.items():
             if route not in self._targets:
-                self._note_stray(route, backlog)
-            elif self._ready(backlog) and route not in self._working:
-                self._working[route] = task = asyncio.create_task(self._work(route, backlog))
-                task.add_done_callback(partial(self._finished, backlog.stream))
+                said = "This config does not send it the stream, so its changes wait. See `consumer outbox`."
+                self._warn_once("webhook_unconfigured", cursor, said)
+            elif route not in self._working and self._ready(route, cursor):
+                self._working[route] = asyncio.create_task(self._work(route, cursor))
+                self._working[route].add_done_callback(partial(self._finished, route))
         if polling:
             self._polls_done = self._polls_begun
-        self._signal.notify()
+        self._changed.notify()
 
-    def _look(self, streams: Collection[str] | None, sql: Sql) -> tuple[list[Backlog], set[str]]:
-        found = [it for it in outbox.backlogs(sql, streams) if it.stream in self._streams]
-        rows = every(sql, 0, "WHERE name = ANY(?)", [sorted({it.stream for it in found})]) if found else {}
-        return found, {name for name, row in rows.items() if not row.progress.fits(self._bindings[name])}
+    def _finished(self, route: Route, task: "asyncio.Task[bool]") -> None:
+        """After a turn that did nothing, the next poll is soon enough."""
+        if not task.cancelled() and (task.exception() or task.result()):
+            self._wake(route[0])
 
-    def _held(self, backlog: Backlog) -> bool:
-        return backlog.held or backlog.stream in self._foreign
+    def _has_work(self, route: Route, cursor: Cursor) -> bool:
+        target, stream, state = self._targets.get(route), self._streams[route[0]], cursor.state
+        if (
+            target is None
+            or cursor.stream.dropped
+            or (stream and not cursor.stream.progress.fits(stream.source.binding))
+        ):
+            return False
+        if cursor.alerts_waiting:
+            return True
+        if held(cursor.stream) or (stream and not may_send(stream)):
+            return False
+        behind = state.point.position is not None and state.point.position < cursor.stream.progress.position
+        return cursor.repairs_waiting or (target.takes(RECORDS) and bool(behind or state.full_due or state.point.full))
 
-    def _ready(self, backlog: Backlog) -> bool:
-        return not self._held(backlog) and not seconds_until_due(backlog, self._destination.now_millis())
+    def _ready(self, route: Route, cursor: Cursor) -> bool:
+        now = self._destination.now_millis()
+        due = not seconds_until_due(cursor.state.alert_retry, now) if cursor.alerts_waiting else is_due(cursor, now)
+        return due and self._has_work(route, cursor)
 
-    async def _work(self, route: Route, backlog: Backlog | None) -> None:
-        """Another process keeps the lock for one request, so one that keeps it past the deadline is frozen."""
-        target, timer = self._targets[route], StaleTimer()
-        patience = target.settings.timeout_seconds + FROZEN_MARGIN_SECONDS
+    async def _work(self, route: Route, cursor: Cursor) -> bool:
+        """Another process saves the cursor in each turn, so one that keeps its lock past a request's time is frozen."""
+        target = self._targets[route]
         try:
-            while backlog and self._ready(backlog):
-                outcome, backlog = await attempt(self._destination, target, backlog)
-                self._counts[None] += outcome == "delivered"
-                self._counts[route] += outcome == "failed"
-                if outcome == "taken" and backlog:
-                    if timer.seconds(route, (backlog.lock, backlog.head)) > patience:
-                        report(logging.WARNING, "delivery_taken_over", backlog, "Its courier seems to be frozen.")
-                        await self._destination.write(partial(outbox.break_lock, backlog=backlog))
-                    else:
-                        await asyncio.sleep(POLL_SECONDS)
-        except Retryable as trouble:
-            if backlog:
-                report(logging.WARNING, "delivery_interrupted", backlog, trouble.message)
+            source_millis = await self._source_millis(cursor)
+            changed = await Turn(self._destination, target, cursor, self.counts[route]).take(source_millis)
+            locked_for = self._lock_timer.seconds(route, cursor.version if changed is None else monotonic())
+            if locked_for > target.timeout_seconds + TURN_SECONDS + FROZEN_MARGIN_SECONDS:
+                report(logging.WARNING, "delivery_taken_over", cursor, "The worker that was sending seems frozen.")
+                await self._destination.write(partial(cursors.break_lock, cursor=cursor))
+                return True
+        except Retryable as error:
+            report(logging.WARNING, "delivery_interrupted", cursor, error.message)
             await asyncio.sleep(POLL_SECONDS)
+            return False
+        return bool(changed)
 
-    def _note_stray(self, route: Route, backlog: Backlog) -> None:
-        if route not in self._strays:
-            self._strays.add(route)
-            said = "Messages wait for it, but the config no longer sends it this stream. See `consumer outbox`."
-            report(logging.WARNING, "webhook_unconfigured", backlog, said)
+    async def _source_millis(self, cursor: Cursor) -> int | None:
+        """Sequences rest on it. A stored time would not do, since the destination may have been restored."""
+        if (stream := self._streams[cursor.stream.name]) is None:
+            return 0
+        if cursor.alerts_waiting and not cursor.repairs_waiting:
+            return None
+        try:
+            async with asyncio.timeout(ALERT_CLOCK_SECONDS if cursor.alerts_waiting else None):
+                return await stream.source_millis()
+        except (ConsumerError, TimeoutError):
+            self._warn_once("delivery_waiting", cursor, "Its records wait until the source has answered once.")
+            return None
+
+    def _warn_once(self, event: str, cursor: Cursor, said: str) -> None:
+        if (key := ((cursor.stream.name, cursor.name), event)) not in self._warned:
+            self._warned.add(key)
+            report(logging.WARNING, event, cursor, said)

@@ -1,48 +1,68 @@
-"""One receiver: how a message is posted to it, and what its answer means."""
+"""What a cursor sends, and what it needs of whatever it sends to."""
 
 import asyncio
-import base64
-from collections.abc import Collection
-from urllib.parse import unquote_to_bytes, urlsplit, urlunsplit
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from consumer.config import Config, WebhookSettings
-from consumer.delivery.signing import Signer
 from consumer.errors import Retryable
-from consumer.net.network import Network, Request
+from consumer.store.cursors import Point
+from consumer.store.log import Entry
 
-REQUESTS_MAX = 4  # in flight to one webhook, each for another stream
-
-
-class Target:
-    def __init__(self, name: str, settings: WebhookSettings, network: Network) -> None:
-        self.name, self.settings = name, settings
-        self.slots = asyncio.Semaphore(REQUESTS_MAX)
-        self._runtime, self._signer = network.runtime, Signer(name, settings.secret_file)
-        self._headers = {"Content-Type": "application/json"}
-        parts = urlsplit(settings.url)
-        user, _, host = parts.netloc.rpartition("@")
-        if user:
-            login = unquote_to_bytes(user if ":" in user else f"{user}:")
-            self._headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
-        url = urlunsplit(parts._replace(netloc=host, fragment=""))
-        self._endpoint = settings.endpoint(url)
-        network.connect(self._endpoint).close()  # sends nothing, but shows a bad ca_file now
-        self._pool = network.pool(self._endpoint, f"webhook {name}", REQUESTS_MAX)
-
-    async def post(self, body: str) -> None:
-        """Raises `Retryable` unless the answer is 2xx. No part of the answer is quoted: it may echo the URL."""
-        headers = self._headers | self._signer.headers(body, self._runtime.now())
-        answer = await self._pool.send(
-            Request("webhook", "POST", "", headers, body.encode(), self.settings.timeout_seconds)
-        )
-        if not 200 <= answer.status < 300:
-            hint = " Redirects are not followed: correct the url." if 300 <= answer.status < 400 else ""
-            said = f"{self._endpoint.origin} answered {answer.status}.{hint}"
-            raise Retryable(said, retry_after=answer.retry_after(self._runtime.now()))
+RECORDS, RECONCILED = "records.changed", "stream.reconciled"
 
 
-def targets_of(config: Config, streams: Collection[str], network: Network) -> dict[tuple[str, str], Target]:
-    """By stream and webhook. Only the secrets that these streams need are read."""
-    routes = [(stream, name) for stream in streams for name in config.webhooks_of(stream)]
-    targets = {name: Target(name, config.webhooks[name], network) for name in dict.fromkeys(n for _, n in routes)}
-    return {(stream, name): targets[name] for stream, name in routes}
+class Changes(NamedTuple):
+    """A stretch of the log. `texts` has the JSON of each put among the `entries`, in order."""
+
+    entries: Sequence[Entry]
+    texts: Sequence[str]
+
+
+class Message(NamedTuple):
+    """Records or a `stream.reconciled` notice. It follows `previous`, or starts a full epoch if that is None."""
+
+    stream: str
+    previous: int | None
+    sequence: int
+    end: Point
+    changes: Changes | None
+    notice: Mapping[str, Any] = {}
+
+
+class Alert(NamedTuple):
+    """A `stream.halted` or `stream.resumed` notice. It has no sequence, and goes ahead of any records."""
+
+    stream: str
+    type: str
+    entry_id: int
+    at_millis: int
+    detail: Mapping[str, Any]
+
+
+class Refused(Retryable):
+    """The target will not take this message as it is. A smaller one may do."""
+
+    def __init__(self, message: str, answer: str) -> None:
+        super().__init__(message)
+        self.answer = answer  # may echo a record, so it is never logged
+
+
+class OutOfStep(Retryable):
+    """The last message that the target has stored is not the one that ours follows."""
+
+    def __init__(self, message: str, sequence: int) -> None:
+        super().__init__(message)
+        self.sequence = sequence
+
+
+class Target(Protocol):
+    name: str
+    from_now: bool  # a new cursor starts at the log's end
+    bytes_max: int  # of the entries in a message
+    timeout_seconds: float
+    slots: asyncio.Semaphore  # shared by its streams
+
+    def takes(self, message_type: str) -> bool: ...
+
+    async def send(self, message: Message | Alert) -> None:
+        """Returns once the target has stored it, or raises `Retryable`."""

@@ -1,54 +1,96 @@
-"""Queues a webhook's messages, as an effect of the page's transaction."""
+"""A webhook as a target: the bodies of its messages, how they are posted, and what the answers mean."""
 
-from collections.abc import Mapping
-from typing import Any
+import asyncio
+import base64
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Annotated
+from urllib.parse import unquote, unquote_to_bytes, urlsplit, urlunsplit
 
-from consumer.config import WebhookSettings
-from consumer.delivery import bodies
-from consumer.errors import Blocked
-from consumer.model import Batch
-from consumer.store import outbox
-from consumer.store.database import Sql
-from consumer.store.outbox import RECORDS, Tail
+import msgspec
 
-RECONCILED = "stream.reconciled"
+from consumer.base.text import printable, timestamp
+from consumer.config import Config, WebhookSettings
+from consumer.delivery.signing import Signer
+from consumer.delivery.target import RECONCILED, RECORDS, Alert, Message, OutOfStep, Refused, Target
+from consumer.errors import Retryable
+from consumer.net.network import Network, Request, Response
+from consumer.store.streams import as_json
+
+REQUESTS_MAX = 4  # in flight to one webhook, each for another stream
+ANSWER_CHARACTERS = 200
+REFUSALS = (400, 413, 422)
+
+
+class Conflict(msgspec.Struct):
+    sequence: Annotated[int, msgspec.Meta(ge=0, lt=2**53 - 2**40)]  # which leaves us room above it
 
 
 class Webhook:
-    def __init__(self, name: str, settings: WebhookSettings) -> None:
-        self.name, self._settings = name, settings
-        self.sends_records = self.takes(RECORDS)
+    def __init__(self, name: str, settings: WebhookSettings, network: Network) -> None:
+        self.name, self.from_now, self.timeout_seconds = name, settings.start == "now", settings.timeout_seconds
+        self.bytes_max = settings.bytes_max
+        self.slots, self._settings = asyncio.Semaphore(REQUESTS_MAX), settings
+        self._runtime, self._signer = network.runtime, Signer(name, settings.secret_file)
+        self._headers = {"Content-Type": "application/json"}
+        parts = urlsplit(settings.url)
+        user, _, host = parts.netloc.rpartition("@")
+        login = base64.b64encode(unquote_to_bytes(user if ":" in user else f"{user}:")).decode() if user else ""
+        if login:
+            self._headers["Authorization"] = f"Basic {login}"
+        self._endpoint = settings.endpoint(urlunsplit(parts._replace(netloc=host, fragment="")))
+        in_url = re.split("[/&=:]", f"{user}/{parts.path}/{parts.query}")
+        self._secrets = {*in_url, *map(unquote, in_url), login}
+        self._secrets.update(word for _, value in self._endpoint.headers for word in value.split())
+        network.connect(self._endpoint).close()  # sends nothing, but shows a bad ca_file now
+        self._pool = network.pool(self._endpoint, f"webhook {name}", REQUESTS_MAX)
 
-    def takes(self, kind: str) -> bool:
-        return self._settings.types is None or kind in self._settings.types
+    def takes(self, message_type: str) -> bool:
+        return self._settings.takes(message_type)
 
-    def admit(self, sql: Sql, stream_id: int) -> None:
-        bound = self._settings.outbox_records_max
-        if self.sends_records and outbox.records_waiting(sql, stream_id, self.name) >= bound:
-            said = f"The outbox of webhook {self.name} is at its bound of {bound:,} records. Nothing is dropped."
-            raise Blocked("outbox_full", said, retry_after=1)
+    async def send(self, message: Message | Alert) -> None:
+        body = body_of(message)
+        headers = self._headers | self._signer.headers(body, self._runtime.now())
+        answer = await self._pool.send(Request("webhook", "POST", "", headers, body.encode(), self.timeout_seconds))
+        if not 200 <= answer.status < 300:
+            raise self._failure(answer)
 
-    def spare(self, sql: Sql, stream_id: int) -> int:
-        """The records that a backfill may add. It leaves half the bound to the stream, which must not block."""
-        return (self._settings.outbox_records_max + 1) // 2 - outbox.records_waiting(sql, stream_id, self.name)
+    def _failure(self, answer: Response) -> Retryable:
+        """Its message quotes no part of the answer, which may echo a record or the URL."""
+        said = f"{self._endpoint.origin} answered {answer.status}."
+        if answer.status in REFUSALS:
+            return Refused(said, excerpt(answer.body, self._secrets))
+        if answer.status == 409:
+            with contextlib.suppress(ValueError, RecursionError):
+                return OutOfStep(said, msgspec.json.decode(answer.body, type=Conflict).sequence)
+        hint = " Redirects are not followed: correct the url." if 300 <= answer.status < 400 else ""
+        return Retryable(said + hint, retry_after=answer.retry_after(self._runtime.now()))
 
-    def apply(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None:
-        if self.sends_records and (batch.puts or batch.removals):
-            tail = Tail(sql, stream_id, self.name, now_millis)
-            tail.append(bodies.changed(batch, tail.next_sequence, now_millis, self._settings.message_bytes_max))
 
-    restate = apply
+def body_of(message: Message | Alert) -> str:
+    """The same message always has the same body. A record's JSON is joined in as text, unchanged."""
+    if isinstance(message, Alert):
+        data = {"stream": message.stream, **message.detail}
+        return as_json({"type": message.type, "timestamp": timestamp(message.at_millis), "data": data})
+    head = {"type": RECORDS if message.changes else RECONCILED, "timestamp": timestamp(message.sequence // 1000)}
+    data = {"stream": message.stream, **message.notice, "epoch": message.end.epoch}
+    envelope = as_json(head | {"data": data | {"sequence": message.sequence, "previous": message.previous}})
+    if not message.changes:
+        return envelope
+    removals = [{"record_id": it.record_id, "reason": it.reason} for it in message.changes.entries if it.reason]
+    return f'{envelope[:-2]},"puts":[{",".join(message.changes.texts)}],"removals":{as_json(removals)}}}}}'
 
-    def announce(
-        self, sql: Sql, stream_id: int, stream: str, kind: str, detail: Mapping[str, Any], now_millis: int
-    ) -> None:
-        kind = f"stream.{kind}"
-        follows_records = kind == RECONCILED and self.sends_records
-        # A full reconcile sends no removal for what we have forgotten, so its notice is one that cannot be filtered.
-        if self.takes(kind) or (follows_records and detail["full"]):
-            tail = Tail(sql, stream_id, self.name, now_millis)
-            sequence = tail.next_sequence()
-            data = {"stream": stream} | {key: value for key, value in detail.items() if key != "receipt"}
-            if kind == RECONCILED:  # the others overtake, so their numbers would mislead a receiver
-                data["sequence"] = sequence
-            tail.append([bodies.notice(kind, sequence, data, now_millis)], urgent=not follows_records)
+
+def excerpt(answer: bytes, secrets: Iterable[str]) -> str:
+    text = answer[: 100 * ANSWER_CHARACTERS].decode(errors="replace")
+    for secret in sorted((it for it in secrets if len(it) > 4), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return printable(" ".join(text.split())[:ANSWER_CHARACTERS])
+
+
+def targets_of(config: Config, streams: Iterable[str], network: Network) -> dict[tuple[str, str], Target]:
+    """By stream and webhook. Only the secrets that these streams need are read."""
+    routes = [(stream, name) for stream in streams for name in config.webhooks_of(stream)]
+    targets = {name: Webhook(name, config.webhooks[name], network) for name in dict.fromkeys(n for _, n in routes)}
+    return {(stream, name): targets[name] for stream, name in routes}

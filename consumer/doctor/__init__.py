@@ -31,7 +31,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
         for name, settings in config.streams.items():
             all_results.append(own := Results(name))
             if (source := local.check_stream(own, config, name, network)) and not offline:
-                position = partial(remote.check_position, own, name, source, destination)
+                position = partial(remote.check_position, own, name, source, destination, settings.handler)
                 visits.append(registry.descriptor(settings.source).doctor(source, network, own, position))
         await asyncio.gather(*visits)
     return [check for each in all_results for check in each.checks]

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from consumer.app import assembly
 from consumer.config import Config
-from consumer.delivery import effects_for
-from consumer.delivery.target import targets_of
+from consumer.delivery.handler import handler_of
+from consumer.delivery.waiting import obstacles
+from consumer.delivery.webhook import targets_of
 from consumer.doctor.results import Results
 from consumer.errors import Misconfigured
 from consumer.net.network import Network
@@ -17,6 +18,7 @@ from consumer.ports import Source
 from consumer.sources import registry
 from consumer.store import database_of
 from consumer.store.database import Database, NoMirror
+from consumer.store.schema import NeedsMigration
 
 MIB = 2**20
 FREE_BYTES_LEAST = 64 * MIB
@@ -40,10 +42,15 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
         except NoMirror:
             results.passed("destination", "It holds no mirror yet; `consumer run` creates one.")
             return None
+        except NeedsMigration:
+            results.passed("destination", "It holds a mirror of an earlier format, which `consumer run` migrates.")
+            return None
         results.passed("destination", f"{database.label} holds a mirror that this build can use.")
         with database.read() as sql:
             if leftovers := leftovers_among(stored_statuses(sql, int(time.time() * 1000)), config):
                 results.warn("streams", leftovers_note(leftovers))
+            for obstacle in obstacles(sql, config):
+                results.warn("webhooks", "Webhook {webhook} of {stream} is {state}. {reason}".format(**obstacle))
         return database
     return None
 
@@ -79,7 +86,7 @@ def check_stream(results: Results, config: Config, name: str, network: Network) 
     settings = config.stream(name)
     if settings.handler:
         with results.checking("handler"):
-            effects_for(config, name)
+            handler_of(config, name)
             results.passed("handler", f"{settings.handler} imports, and takes a batch and a database.")
     with results.checking("receiver"):
         if intake := registry.descriptor(settings.source).intake(settings):

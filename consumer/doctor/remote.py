@@ -10,10 +10,12 @@ from consumer.reasons import Reason
 from consumer.store import streams
 
 
-async def check_position(results: Results, name: str, source: Source, destination: Destination | None) -> None:
+async def check_position(
+    results: Results, name: str, source: Source, destination: Destination | None, handler: str | None
+) -> None:
     with results.checking("position"):
         try:
-            if destination and await has_sound_witness(Stream(destination, name, source)):
+            if destination and await has_sound_witness(Stream(destination, name, source), handler):
                 results.passed("position", "The server accepts the key and the mirror's witness.")
             else:
                 await source.diagnose(ResumePoint(None, None))
@@ -29,7 +31,7 @@ async def check_position(results: Results, name: str, source: Source, destinatio
             ) from None
 
 
-async def has_sound_witness(stream: Stream) -> bool:
+async def has_sound_witness(stream: Stream, handler: str | None) -> bool:
     """False if it has none yet. Raises if the stream is halted, or would halt."""
     if await stream.destination.read(lambda sql: streams.named(sql, stream.name, 0)) is None:
         return False
@@ -38,4 +40,5 @@ async def has_sound_witness(stream: Stream) -> bool:
         raise ConsumerError(f"The stream is halted ({halt.reason}). {halt.message}")
     if found:
         raise found
+    stream.progress.require_handler(stream.name, handler)
     return stream.progress.witness is not None

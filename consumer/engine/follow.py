@@ -7,7 +7,7 @@ import asyncio
 
 from consumer.base.runtime import forever, race
 from consumer.engine.jobs.verify import verify_after_scan
-from consumer.engine.load import load
+from consumer.engine.load import fill_handler, handler_is_behind, load
 from consumer.engine.stream import Stream
 from consumer.ports import Feed
 
@@ -15,7 +15,8 @@ from consumer.ports import Feed
 async def follow(stream: Stream, *, once: bool) -> None:
     """Stage 1, diagnose: nothing is fetched until the server has confirmed the stored witness."""
     open_feed = await stream.diagnose()
-    if not stream.progress.loaded:
+    if handler_is_behind(stream) or not stream.progress.loaded:
+        await fill_handler(stream)
         await load(stream)
         open_feed = await stream.diagnose()
     if once and stream.progress.verify_due:  # a verify needs a mirror that keeps up until it is done
@@ -31,7 +32,7 @@ async def page(stream: Stream, feed: Feed) -> None:
 
 
 async def apply(stream: Stream, feed: Feed) -> None:
-    """Stage 3, apply: the records, their effects and the new witness share one transaction."""
+    """Stage 3, apply: the records, the handler and the new witness share one transaction."""
     while pages := await feed.confirmed():
         await stream.apply(pages)
 

@@ -3,10 +3,11 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from consumer.base.runtime import Condition, Runtime, monotonic
+from consumer.engine.clock import SourceClock
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Fenced
 from consumer.ports import Lookup
@@ -14,7 +15,7 @@ from consumer.store import streams
 from consumer.store.database import Database, Sql
 from consumer.store.records import Records
 from consumer.store.streams import Progress, StreamRow
-from consumer.store.transaction import Effect, Transaction
+from consumer.store.transaction import Handler, Transaction
 from consumer.store.writer import Writer
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Destination:
         self.writes = runtime.executor("destination writes", database.writers)
         # By server, so that one that hangs cannot take the room of the others.
         self.scan_rooms = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(SCAN_PAGES_HELD_MAX))
+        self.clocks = defaultdict[str, SourceClock](SourceClock)  # by server
         self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
         self.written_at = self.heartbeat_at = -math.inf  # the last of each to succeed, on the monotonic clock
         self._reads = runtime.executor("destination reads", READERS)
@@ -55,9 +57,9 @@ class Destination:
 
 
 class StreamHandle:
-    def __init__(self, destination: Destination, name: str, effects: Sequence[Effect] = ()) -> None:
-        self.destination, self.name, self.effects = destination, name, effects
-        self.live = LiveStatus(name, effects=tuple(effect.name for effect in effects))
+    def __init__(self, destination: Destination, name: str, handler: Handler | None = None) -> None:
+        self.destination, self.name, self.handler = destination, name, handler
+        self.live = LiveStatus(name)
         self.changed = Condition()
         self.id = 0
         self.writer: Writer | None = None
@@ -68,6 +70,9 @@ class StreamHandle:
     @property
     def progress(self) -> Progress:
         return self.live.progress
+
+    def require_handler(self) -> None:
+        self.progress.require_handler(self.name, self.handler.name if self.handler else None)
 
     def adopt(self, row: StreamRow) -> None:
         self.id, self.live.progress = row.id, row.progress
@@ -106,7 +111,7 @@ class StreamHandle:
             self.running_since = clock()
             return work(transaction)
 
-        return await self._in_turn(lambda: writer.write(timed, self.effects, report, self.destination.now_millis()))
+        return await self._in_turn(lambda: writer.write(timed, self.handler, report, self.destination.now_millis()))
 
     async def reread(self) -> None:
         writer = self._held()

@@ -32,7 +32,7 @@ class LiveStatus:
     progress: Progress = field(default_factory=Progress)
     changes_applied: int = 0  # by this process
     commits: int = 0
-    effects: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()  # the webhooks that this process sends it to
     on_change: Callable[["LiveStatus"], None] = lambda live: None
 
     def enter(self, state: State, reason: str | None = None, message: str | None = None) -> None:
@@ -47,5 +47,5 @@ class LiveStatus:
         """Unknown is not zero: a stream that is not working has no figures."""
         figures = (self.pending, self.lag_seconds) if self.state in WORKING else (None, None)
         return Report(
-            self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction, self.effects
+            self.state, self.reason, self.message, self.verified_millis, *figures, self.load_fraction, self.targets
         )

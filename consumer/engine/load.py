@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from consumer.base.logs import log
-from consumer.base.runtime import monotonic
+from consumer.base.runtime import AdaptiveSize, monotonic
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.model import Removal, Step
@@ -13,9 +13,29 @@ from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
 LOG_SECONDS = 3
+FILL_RECORDS = (100, 4000)
+
+
+def handler_is_behind(stream: Stream) -> bool:
+    return stream.handler is not None and (stream.progress.handler is None or stream.progress.fill is not None)
+
+
+async def fill_handler(stream: Stream) -> None:
+    """A handler that is new to the stream gets the whole mirror, before any further change is applied."""
+    size = AdaptiveSize(*FILL_RECORDS)
+    while handler_is_behind(stream):
+        started = monotonic()
+        await stream.write(lambda transaction: transaction.fill_handler(stream.source.parse, size.size))
+        size.took(monotonic() - started)
+        stream.advances, stream.moves = stream.advances + 1, stream.moves + 1
+        if fill := stream.progress.fill:
+            stream.on_scan(min(1, fill.records / max(1, stream.progress.records)))
 
 
 async def load(stream: Stream) -> None:
+    """The first load, unless it is done."""
+    if stream.progress.loaded:
+        return
     await apply_listing(stream)
     await stream.write(partial(end_scan, stream))
     log(logging.INFO, "loaded", f"loaded {stream.progress.records:,} records", stream=stream.name)
@@ -28,12 +48,12 @@ async def apply_listing(stream: Stream) -> None:
 
     async def apply(part: Part) -> None:
         nonlocal logged_at
-        await commit_before_sending(stream)
-        await stream.write(partial(apply_part, stream, part))
-        stream.live.load_fraction = part.page.fraction
         found = part.difference
+        differs = found.added or found.changed or found.removed
+        await stream.write(partial(apply_part, stream, part, await stream.source_millis() if differs else 0))
+        stream.live.load_fraction = part.page.fraction
         # After an error, a page's earlier parts are merged again. That must not reset the backoff.
-        if part.ends_page or found.added or found.changed or found.removed:
+        if part.ends_page or differs:
             stream.advanced()
         if monotonic() - logged_at > LOG_SECONDS:
             logged_at, share = monotonic(), f", about {part.page.fraction:.0%}" if part.page.fraction else ""
@@ -60,21 +80,16 @@ async def apply_listing(stream: Stream) -> None:
         stream.caught_up(began_millis)
 
 
-async def commit_before_sending(stream: Stream) -> None:
-    """Should the destination be lost in its first load, only a checkpoint could show that receivers hold records."""
-    now = stream.progress
-    if now.scan and now.scan.purpose == "load" and not now.receipt and any(it.sends_records for it in stream.effects):
-        await stream.commit()
-
-
-def apply_part(stream: Stream, part: Part, transaction: Transaction) -> None:
+def apply_part(stream: Stream, part: Part, source_millis: int, transaction: Transaction) -> None:
     page, difference = part.page, part.difference
     scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
     transaction.update(scan=scanning, binding=stream.source.binding)
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]
-    transaction.apply(Step(page.witness, difference.added + difference.changed, removals, gaps=page.gaps))
-    if scanning.full:
-        transaction.restate(difference.same)
+    puts = difference.added + difference.changed
+    evidence = dict.fromkeys([*(put.record_id for put in puts), *difference.removed], page.evidence or "")
+    transaction.apply(
+        Step(page.witness, puts, removals, (), page.gaps, evidence if page.evidence else {}, source_millis)
+    )
     if part.ends_page:
         transaction.update_scan(resume=page.resume, listed=page.resume is None)
 

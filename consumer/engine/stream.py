@@ -1,6 +1,6 @@
 """A stream's handle on the destination, joined to its source: what every job on one stream works with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from consumer.base.backoff import Backoff
 from consumer.base.runtime import off_loop
@@ -12,18 +12,19 @@ from consumer.model import Verdict
 from consumer.ports import Checkpointed, Confirmed, OpenFeed, Source, Verifiable
 from consumer.reasons import State, explain
 from consumer.sources import registry
-from consumer.store.transaction import Effect, Transaction
+from consumer.store.transaction import Handler, Transaction
 
 FRESH_MILLIS = 5000
 
 
 class Stream(StreamHandle):
-    def __init__(self, destination: Destination, name: str, source: Source, effects: Sequence[Effect] = ()) -> None:
-        super().__init__(destination, name, effects)
+    def __init__(self, destination: Destination, name: str, source: Source, handler: Handler | None = None) -> None:
+        super().__init__(destination, name, handler)
         self.source, self.descriptor = source, registry.descriptor(source.kind)
         self.checkpoint = source if isinstance(source, Checkpointed) else None
         self.verifier = source if isinstance(source, Verifiable) else None
         self.live.source, self.live.server = source.kind, source.server
+        self.clock = destination.clocks[source.server]
         self.advances = 0  # counts successes that show an error to be over, and so reset the backoff
         self.stall: str | None = None
         self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck
@@ -46,6 +47,9 @@ class Stream(StreamHandle):
 
     def now_millis(self) -> int:
         return self.destination.now_millis()
+
+    async def source_millis(self) -> int:
+        return await self.clock.millis(self.source)
 
     def caught_up(self, at_millis: int) -> None:
         was = self.live.verified_millis
@@ -74,6 +78,7 @@ class Stream(StreamHandle):
         elif live.state in (State.STARTING, State.WAITING):
             self.stall = None
             self._enter_working_state()
+            self.destination.on_written(self.name)  # its webhooks have waited for this diagnose
         if live.pending != was:
             live.on_change(live)
         self.changed.notify()

@@ -10,12 +10,11 @@ from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
 from consumer.base.runtime import monotonic, race
 from consumer.engine.follow import commit_on_leaving, follow
-from consumer.engine.leases import Leases
+from consumer.engine.leases import HEARTBEAT_SECONDS, Leases
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, ConsumerError, Fenced, Halt, Misconfigured, Refetch, Retryable, Waiting
-from consumer.reasons import ACTIVATE, Reason, State, explain
+from consumer.reasons import ACTIVATE, State, explain
 from consumer.store import streams
-from consumer.store.database import Sql
 from consumer.store.streams import Progress, StreamRow
 
 LEAVING_SECONDS = 2
@@ -47,7 +46,7 @@ async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
             stream.live.enter(State.STOPPED, None, "It is gone from the destination. Remove it from the config.")
         elif row.halted:
             show_stored(stream, row)
-        else:
+        elif await has_handler(stream, row, leases):
             with contextlib.suppress(Retryable):
                 if await try_claim(stream, row, leases, once=once):
                     stream.live.enter(State.STARTING)
@@ -63,6 +62,27 @@ def show_stored(stream: Stream, row: StreamRow) -> None:
     stream.adopt(row)
     if halt := stream.progress.halt:
         stream.live.enter(State.HALTED, halt.reason, halt.message)
+
+
+async def has_handler(stream: Stream, row: StreamRow, leases: Leases) -> bool:
+    """A worker that lacks the stream's handler never asks for it. It says why only if no one else is its writer."""
+    stream.adopt(row)
+    try:
+        stream.require_handler()
+        return True
+    except Blocked as blocked:
+        stream.live.enter(State.BLOCKED, blocked.reason, explain(stream.name, blocked.reason, blocked.message))
+    with contextlib.suppress(Retryable):
+        if row.owner is None:
+            if (
+                row.state != State.BLOCKED
+                or leases.timer.seconds((row.id, "beat"), row.heartbeat_millis) > HEARTBEAT_SECONDS
+            ):
+                report, now_millis = stream.live.report(), stream.now_millis()
+                await stream.destination.write(lambda sql: streams.report_unowned(sql, row, report, now_millis))
+        elif row.lock not in leases.taken and await stream.claim(row, "daemon"):  # its writer has died
+            await stream.release()
+    return False
 
 
 async def try_claim(stream: Stream, row: StreamRow, leases: Leases, *, once: bool) -> bool:
@@ -113,25 +133,18 @@ async def keep_following(stream: Stream, *, once: bool) -> None:
             await asyncio.sleep(WAITING_SECONDS)
         except Blocked as blocked:
             stream.live.enter(State.BLOCKED, blocked.reason, explain(stream.name, blocked.reason, blocked.message))
-            if once and blocked.reason != Reason.OUTBOX_FULL and not await stream.key_changed():
+            if once and not await stream.key_changed():
                 return
             await until_unblocked(stream, blocked)
         first = False
 
 
 async def prepare(stream: Stream, *, first: bool, overdue: Halt | None) -> None:
-    def admit(sql: Sql) -> None:
-        for effect in stream.effects:
-            effect.admit(sql, stream.id)
-
     if not first:
         await stream.reread()
     if overdue:
         await stream.diagnose()  # lost history would explain the error, and takes precedence
         raise overdue
-    if stream.effects:
-        stream.require_binding()
-        await stream.destination.read(admit)
 
 
 async def store_halt(stream: Stream, halt: Halt, backoff: Backoff) -> None:

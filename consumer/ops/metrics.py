@@ -8,7 +8,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 
 from consumer.base.runtime import Runtime
-from consumer.delivery.dispatcher import Queue
+from consumer.delivery.waiting import Queue
 from consumer.engine.live import LiveStatus
 from consumer.ops.samples import Samples
 from consumer.ops.worker import Worker

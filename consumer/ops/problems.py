@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from consumer.reasons import BLOCKS, HALTS, explain, next_step
 
 if TYPE_CHECKING:  # `consumer status` starts faster without them
-    from consumer.delivery.dispatcher import Queue
+    from consumer.delivery.waiting import Queue
     from consumer.ops.samples import Backlogs
 
 Status = Mapping[str, Any]

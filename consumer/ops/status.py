@@ -24,6 +24,7 @@ SILENT = (
 class Statuses(NamedTuple):
     configured: list[dict[str, Any]]  # trouble first
     leftovers: list[str]  # streams that only the destination has
+    webhooks: list[dict[str, Any]]  # those that are failing, or have left the config
 
 
 def status(name: str, source: str, report: Report, progress: Progress) -> dict[str, Any]:
@@ -60,15 +61,17 @@ def stored_statuses(sql: Sql, now_millis: int) -> dict[str, dict[str, Any]]:
 
 
 def statuses(config: "Config") -> Statuses:
-    found = {}
+    from consumer.delivery.waiting import obstacles
+
+    found, webhooks = {}, []
     with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
-        found = stored_statuses(sql, int(time.time() * 1000))
+        found, webhooks = stored_statuses(sql, int(time.time() * 1000)), obstacles(sql, config)
     unstarted = Report(message="It has never run here. Next: run `consumer run`.")
     configured = trouble_first(
         found.get(name) or status(name, settings.source, unstarted, Progress())
         for name, settings in config.streams.items()
     )
-    return Statuses(configured, leftovers_among(found, config))
+    return Statuses(configured, leftovers_among(found, config), webhooks)
 
 
 def leftovers_among(stored: dict[str, dict[str, Any]], config: "Config") -> list[str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Protocol
 
-from consumer.delivery.dispatcher import Queue
+from consumer.delivery.waiting import Queue
 from consumer.engine.live import LiveStatus
 from consumer.reasons import STATES
 

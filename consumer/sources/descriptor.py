@@ -58,6 +58,10 @@ class Descriptor(ABC, Generic[Settings, Opened]):
         """Makes the source's own checks of its server, around the one that all sources share."""
         await check_position()
 
+    def metadata_of(self, text: str) -> str:
+        """`Record.metadata_json` of a stored record, for a migration."""
+        return "{}"
+
     def journal(self, settings: Settings, network: Network, key: Key | None) -> Journal | None:
         return None
 

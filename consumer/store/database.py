@@ -8,6 +8,10 @@ from consumer.errors import ConsumerError
 from consumer.model import Db
 
 NUL, NO_NUL = "\0", "\ufffd"  # PostgreSQL refuses the one, so both databases get the other
+POSITION_BITS = 47
+POSITION = f"{{id}} & {2**POSITION_BITS - 1}"
+"""The id of a row or a mark is its stream's id, then its position. So one key gives the log's order, and search's."""
+STREAMS_MAX = 2 ** (63 - POSITION_BITS) - 1
 
 
 class NoMirror(ConsumerError):
@@ -20,7 +24,13 @@ class Dialect(NamedTuple):
     json_text: str  # the top-level {field} of {column}
     json_flag: str
     has_tag: str  # true when r.tags holds the parameter
-    contains: str  # true when {column} holds the parameter's text
+    json_quote: str  # {text} as a JSON string
+    find: str  # where {part} starts in {text}, from 1; or 0
+    byte_size: str  # of {text}
+    record_text: str  # the primary text of `witness_records r`
+    of_stream: str  # joins `witness_records r` to `witness_streams s` in a view
+    in_handler: str  # true inside a handler's transaction
+    fail: str  # a condition that raises {message}
     skip_locked: str
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
 
@@ -53,10 +63,19 @@ class Sql(Protocol):
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None: ...
 
-    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
-        """Inserts into `witness_records` and its search index. The last two columns are text, more_text."""
+    def texts(self, query: str, params: Sequence[Any]) -> list[str]:
+        """The one column, named `record`, of many rows. It holds JSON."""
+
+    def search_text(self, text: str, more_text: str) -> str | None:
+        """What this database stores of a record's words."""
+
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
+        """Inserts the rows with these ids into `witness_records` and its search index."""
 
     def drop_records(self, keys: list[int]) -> None: ...
+
+    def discard(self, table: str, through_id: int) -> None:
+        """Frees the first rows of a table that is about to be dropped, where that saves space."""
 
     def match(self, phrases: Sequence[str]) -> Match: ...
 

@@ -18,6 +18,8 @@ class Entry(NamedTuple):
     at_millis: int
     kind: str  # halted, resumed or reconciled
     detail: dict[str, Any]
+    id: int
+    position: int  # the log's last at that time
 
 
 class Displaced(NamedTuple):
@@ -50,30 +52,33 @@ def trail(sql: Sql, stream_id: int) -> list[tuple[int, Witness]]:
     return [(at_millis, witness) for at_millis, witness in found]
 
 
-def record(sql: Sql, stream_id: int, kind: str, detail: Mapping[str, Any], at_millis: int) -> None:
-    columns = ("stream_id", "at_millis", "kind", "detail")
-    sql.insert("witness_history", columns, [(stream_id, at_millis, kind, as_json(detail))])
+def record(sql: Sql, stream_id: int, kind: str, detail: Mapping[str, Any], at_millis: int, position: int) -> None:
+    columns = ("stream_id", "at_millis", "kind", "detail", "position")
+    sql.insert("witness_history", columns, [(stream_id, at_millis, kind, as_json(detail), position)])
 
 
-def entries(sql: Sql, stream_id: int) -> list[Entry]:
-    found = sql.rows("SELECT at_millis, kind, detail FROM witness_history WHERE stream_id = ? ORDER BY id", [stream_id])
-    return [Entry(at_millis, kind, msgspec.json.decode(detail)) for at_millis, kind, detail in found]
+def entries(sql: Sql, stream_id: int, after: int = 0) -> list[Entry]:
+    query = "SELECT at_millis, kind, detail, id, position FROM witness_history WHERE stream_id = ? AND id > ?"
+    found = sql.rows(f"{query} ORDER BY id", [stream_id, after])
+    return [Entry(at_millis, kind, msgspec.json.decode(detail), *rest) for at_millis, kind, detail, *rest in found]
 
 
 def displace(
     sql: Sql, stream_id: int, epoch: int, at_millis: int, *, puts: Sequence[str], removals: Sequence[str]
 ) -> None:
     """Copies the rows that these ids have now, and notes each put that has none."""
-    columns = ("stream_id", "record_id", "epoch", "at_millis", "action", "record")
+    columns = ("stream_id", "record_id", "epoch", "at_millis", "action", "record", "evidence")
     held = "FROM witness_records WHERE stream_id = ? AND record_id = ANY(?)"
     for action, ids in (("changed", puts), ("removed", removals)):
         sql.run(
             f"""INSERT INTO witness_displaced ({", ".join(columns)})
-            SELECT stream_id, record_id, ?, ?, ?, record {held}""",
+            SELECT stream_id, record_id, ?, ?, ?, record, evidence {held}""",
             [epoch, at_millis, action, stream_id, list(ids)],
         )
     changed = {row[0] for row in sql.rows(f"SELECT record_id {held}", [stream_id, list(puts)])}
-    added = [(stream_id, key, epoch, at_millis, "added", None) for key in puts if key not in changed]
+    marks = "SELECT record_id, evidence FROM witness_marks WHERE stream_id = ? AND record_id = ANY(?)"
+    marked = dict(sql.rows(marks, [stream_id, list(puts)]))
+    added = [(stream_id, key, epoch, at_millis, "added", None, marked.get(key)) for key in puts if key not in changed]
     sql.insert("witness_displaced", columns, added)
 
 

@@ -1,38 +1,35 @@
 """One stream's records, and the notes kept about them, inside one transaction."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from consumer.model import Gap, Record, StoredRow
+from consumer.model import Gap, Record, Removal, StoredRow
 from consumer.ports import Due, Note
 from consumer.store import coverage, inbox
-from consumer.store.database import NO_NUL, NUL, Sql, u64
-from consumer.store.streams import as_json
+from consumer.store.columns import COLUMNS, as_rows
+from consumer.store.database import Sql, u64
+from consumer.store.log import key_of
 
-COLUMNS = (
-    *("stream_id", "record_id", "revision", "expires_at_millis", "valid_until_millis", "created_at_millis"),
-    *("modified_at_millis", "event_time_millis", "kind", "tags", "record", "text", "more_text"),
-)
 RANGE_ROWS = 250
 RANGE_BYTES = 4 * 2**20
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
-
-encode = msgspec.json.Encoder().encode
 
 
 class Records:
     def __init__(self, sql: Sql, stream_id: int, now_millis: int = 0) -> None:
         self.sql, self.stream_id, self._now_millis = sql, stream_id, now_millis
-        self._keys: dict[str, int | None] = {}  # from `held`, so that a write need not look again
+        self._known: dict[str, tuple[int, StoredRow] | None] = {}  # from `held`, so that a write need not look again
 
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
-        found = self._select("record_id, id, revision, expires_at_millis", "witness_records", ids)
-        self._keys.update(dict.fromkeys(ids))
-        self._keys.update((row[0], row[1]) for row in found)
-        return {record_id: StoredRow(int(revision), expiry) for record_id, _, revision, expiry in found}
+        found = self._select("record_id, id, revision, expires_at_millis, evidence", "witness_records", ids)
+        rows = {row[0]: (row[1], StoredRow(int(row[2]), row[3], row[4])) for row in found}
+        self._known.update(dict.fromkeys(ids))
+        self._known.update(rows)
+        return {record_id: row for record_id, (_, row) in rows.items()}
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         return dict(self._select("record_id, record", "witness_records", ids))
@@ -81,23 +78,60 @@ class Records:
             after, size = found[-1][0], size + sum(len(text) for _, text in found)
         return texts, False
 
-    def remove(self, ids: Collection[str]) -> list[str]:
-        """Returns those of the ids that had a row."""
-        self.held([record_id for record_id in ids if record_id not in self._keys])
-        keys = {record_id: key for record_id in ids if (key := self._keys.pop(record_id, None)) is not None}
-        if keys:
-            self.sql.drop_records(list(keys.values()))
-            self.delete("witness_links", keys)
-        return list(keys)
+    def remove(self, ids: Collection[str]) -> dict[str, StoredRow]:
+        """Returns the rows that these ids had. It leaves no mark."""
+        self.held([record_id for record_id in ids if record_id not in self._known])
+        rows = {record_id: row for record_id in ids if (row := self._known.pop(record_id, None))}
+        if rows:
+            self.sql.drop_records([key for key, _ in rows.values()])
+            self.delete("witness_links", rows)
+        self.delete("witness_refusals", ids)
+        return {record_id: row for record_id, (_, row) in rows.items()}
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[Record], after: int, evidence: Mapping[str, str]) -> None:
+        """Gives them the positions that follow `after`."""
         if not records:
             return
         # In id order, so that each page of the index is visited once.
         stream_id, records = self.stream_id, sorted(records, key=attrgetter("record_id"))
-        self.sql.add_records(COLUMNS, as_rows(stream_id, records))
+        ids = range(key_of(stream_id, after + 1), key_of(stream_id, after + 1 + len(records)))
+        rows = as_rows(stream_id, ids.start, records, evidence, self._now_millis, self.sql.search_text)
+        self.sql.add_records(COLUMNS, rows, ids)
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
+
+    def mark(
+        self, removals: Sequence[Removal], after: int, revisions: Mapping[str, int], evidence: Mapping[str, str]
+    ) -> None:
+        """Leaves a mark for each, at the positions that follow `after`."""
+        self.delete("witness_marks", [removal.record_id for removal in removals])
+        stream_id, now = self.stream_id, self._now_millis
+        rows = [
+            (
+                key,
+                stream_id,
+                it.record_id,
+                it.reason,
+                u64(revisions.get(it.record_id, 0)),
+                now,
+                evidence.get(it.record_id),
+            )
+            for key, it in enumerate(removals, key_of(stream_id, after + 1))
+        ]
+        columns = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis", "evidence")
+        self.sql.insert("witness_marks", columns, rows)
+
+    def set_evidence(self, evidence: Mapping[str, str]) -> None:
+        """For rows and marks that stay as they are."""
+        pairs = list(evidence.items())
+        for start in range(0, len(pairs), RANGE_ROWS):
+            some = pairs[start : start + RANGE_ROWS]
+            for table in ("witness_records", "witness_marks"):
+                self.sql.run(
+                    f"""UPDATE {table} SET evidence = CASE record_id {"WHEN ? THEN ? " * len(some)} END
+                    WHERE stream_id = ? AND record_id = ANY(?)""",
+                    [*chain.from_iterable(some), self.stream_id, [record_id for record_id, _ in some]],
+                )
 
     def set_notes(self, notes: Mapping[str, Note | None]) -> None:
         self.delete("witness_unsettled", notes)
@@ -128,26 +162,3 @@ class Records:
             return self.sql.rows(f"SELECT {columns} {rest}", params) if ids else []
         [(found,)] = self.sql.rows(f"SELECT {all_rows.format(columns=columns)} {rest}", params)
         return msgspec.json.decode(found, type=list)
-
-
-def as_rows(stream_id: int, records: Sequence[Record]) -> Iterator[tuple[Any, ...]]:
-    """The JSON is stored whole. The columns read out of it lose NUL."""
-    for record in records:
-        kind, tags = record.kind, encode(record.tags).decode()
-        if "\\" in tags:
-            tags = as_json([tag.replace(NUL, NO_NUL) for tag in record.tags])
-        yield (
-            stream_id,
-            record.record_id,
-            u64(record.revision),
-            record.valid_until_millis,
-            record.valid_until_millis,
-            record.created_at_millis,
-            record.modified_at_millis,
-            record.event_time_millis,
-            kind and kind.replace(NUL, NO_NUL),
-            tags,
-            record.json,
-            record.text.replace(NUL, NO_NUL),
-            record.more_text.replace(NUL, NO_NUL) or None,
-        )

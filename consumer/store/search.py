@@ -32,7 +32,8 @@ def search(
     phrases = [" ".join(found) for term in terms if (found := words(term))]
     match = sql.match(phrases) if phrases else Match("witness_records r", "1 = 1", "0.0", [])
     # The index holds no punctuation, so a term of nothing else is looked for in the texts.
-    literal = sql.dialect.contains.format(column="r.text || ' ' || coalesce(r.more_text, '')")
+    texts = f"{sql.dialect.record_text} || ' ' || coalesce(r.more_text, '')"
+    literal = sql.dialect.find.format(text=texts, part="?") + " > 0"
     filters = [(literal, term) for term in terms if not words(term)]
     filters += [(sql.dialect.has_tag, storable(tag)) for tag in tags]
     filters += [] if kind is None else [("r.kind = ?", storable(kind))]

@@ -1,16 +1,17 @@
 """Each stream's row: its durable progress, who writes it, and what that writer last reported."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 import msgspec
 from msgspec import Struct
 
-from consumer.errors import Blocked
+from consumer.errors import Blocked, Misconfigured
 from consumer.model import Witness
 from consumer.ports import ResumePoint
+from consumer.reasons import Reason
 from consumer.store import schema
-from consumer.store.database import Lock, Sql
+from consumer.store.database import STREAMS_MAX, Lock, Sql
 
 REPORTED = ("heartbeat_millis", "state", "reason", "verified_millis", "report")
 SET_REPORTED = ", ".join(f"{column} = ?" for column in REPORTED)
@@ -45,6 +46,14 @@ class Scanning(Struct, frozen=True):
     command: str | None = None  # the exact recovery command, stored before it is sent
 
 
+class Fill(Struct, frozen=True):
+    """A handler that has yet to read the log to its end."""
+
+    position: int
+    marks_after: int  # earlier removals are of records that it never had
+    records: int = 0
+
+
 class Progress(Struct, frozen=True):
     binding: Mapping[str, str | None] | None = None
     witness: Witness | None = None
@@ -59,6 +68,11 @@ class Progress(Struct, frozen=True):
     changes: int = 0
     steps: int = 0
     gaps: int = 0
+    position: int = 0  # the last one that the log has given out
+    handler: str | None = None  # as module:function
+    fill: Fill | None = None
+    handler_left_at: int | None = None  # the position up to which a retired handler's tables are right
+    drop_everywhere: bool = False
 
     @property
     def point(self) -> ResumePoint:
@@ -70,7 +84,47 @@ class Progress(Struct, frozen=True):
     def require_binding(self, binding: Mapping[str, str | None]) -> None:
         if not self.fits(binding):
             sides = [", ".join(f"{k}={v!r}" for k, v in sorted(it.items())) for it in (self.binding or {}, binding)]
-            raise Blocked("binding_changed", "The mirror was made for {}. The config now says {}.".format(*sides))
+            raise Blocked(Reason.BINDING_CHANGED, "The mirror was made for {}. The config now says {}.".format(*sides))
+
+    def require_handler(self, stream: str, handler: str | None) -> None:
+        if self.handler in (None, handler):
+            return
+        renamed = (
+            f"names {handler}. If it was only renamed, run `consumer detach {stream} handler --renamed-to {handler}`"
+        )
+        said = f"The stream has the handler {self.handler}, and this config {renamed if handler else 'has none'}."
+        raise Blocked(Reason.HANDLER_MISSING, said)
+
+
+class ProgressFields(TypedDict, total=False):
+    """What a transaction may change in `Progress`."""
+
+    binding: Mapping[str, str | None]
+    witness: Witness
+    receipt: str | None
+    epoch: int
+    loaded: bool
+    halt: Halted | None
+    scan: Scanning | None
+    verify_due: bool
+    verify_resume: str | None
+    records: int
+    changes: int
+    steps: int
+    gaps: int
+    position: int
+    handler: str | None
+    fill: Fill | None
+    handler_left_at: int | None
+    drop_everywhere: bool
+
+
+class ScanningFields(TypedDict, total=False):
+    resume: str | None
+    listed: bool
+    counts: Counts
+    full: bool
+    command: str | None
 
 
 class Report(Struct, frozen=True):
@@ -83,7 +137,7 @@ class Report(Struct, frozen=True):
     pending: int | None = None
     lag_seconds: float | None = None
     load_fraction: float | None = None
-    effects: tuple[str, ...] = ()  # the webhooks and the handler that this writer feeds
+    targets: tuple[str, ...] = ()  # the webhooks that this writer's process delivers to
 
 
 class StreamRow(NamedTuple):
@@ -99,6 +153,7 @@ class StreamRow(NamedTuple):
     halted: str | None
     report_json: str
     progress_json: str
+    dropped: int
 
     @property
     def lock(self) -> Lock:
@@ -122,32 +177,49 @@ def as_json(value: object) -> str:
     return msgspec.json.encode(value).decode()
 
 
-def every(sql: Sql, now_millis: int, where: str = "", params: Sequence[object] = ()) -> dict[str, StreamRow]:
+def every(
+    sql: Sql, now_millis: int, where: str = "", params: Sequence[object] = (), *, dropped: bool = False
+) -> dict[str, StreamRow]:
+    """With `dropped`, also the streams of which only marks and cursors are left."""
     found = sql.rows(
         f"""SELECT id, name, source, version, owner, lease, wanted, heartbeat_millis, {schema.state_of("?")},
-        halted, report, progress FROM witness_streams {where}""",
+        halted, report, progress, dropped FROM witness_streams {where}""",
         [now_millis, *params],
     )
-    return {row[1]: StreamRow(*row) for row in found}
+    return {row[1]: StreamRow(*row) for row in found if dropped or not row[-1]}
 
 
-def named(sql: Sql, name: str, now_millis: int, *, hold: bool = False) -> StreamRow | None:
+def named(sql: Sql, name: str, now_millis: int, *, hold: bool = False, dropped: bool = False) -> StreamRow | None:
     """With `hold`, the stream's writer waits until this write transaction ends."""
-    row = every(sql, now_millis, "WHERE name = ?", [name]).get(name)
+    row = every(sql, now_millis, "WHERE name = ?", [name], dropped=dropped).get(name)
     if row and hold:
         sql.hold(row.id)
-        return named(sql, name, now_millis)
+        return named(sql, name, now_millis, dropped=dropped)
     return row
 
 
 def register(sql: Sql, sources: Mapping[str, str]) -> None:
-    known = {name for (name,) in sql.rows("SELECT name FROM witness_streams")}
-    for name in sorted(sources.keys() - known):  # a conflict with a known row would wait for its writer
-        sql.run(
-            """INSERT INTO witness_streams (name, source, version, lease, wanted, state, epoch, loaded, report,
-            progress) VALUES (?, ?, 0, 0, 0, 'stopped', 1, 0, '{}', '{}') ON CONFLICT (name) DO NOTHING""",
-            [name, sources[name]],
-        )
+    """Adds the streams that are new, and brings back those that were dropped."""
+    if not sources.keys() - {name for (name,) in sql.rows("SELECT name FROM witness_streams WHERE dropped = 0")}:
+        return
+    sql.hold(0)  # no stream has this id, so it only keeps two workers from choosing the same ids
+    known = sql.rows("SELECT name, id, dropped FROM witness_streams")
+    for name in [name for name, _, dropped in known if dropped and name in sources]:
+        sql.run("UPDATE witness_streams SET dropped = 0, source = ? WHERE name = ?", [sources[name], name])
+    new, used = sorted(sources.keys() - {row[0] for row in known}), {row[1] for row in known}
+    if len(new) + len(used) > STREAMS_MAX:
+        raise Misconfigured(f"A destination holds at most {STREAMS_MAX:,} streams. Drop some, or use a second one.")
+    free = (number for number in range(1, STREAMS_MAX + 1) if number not in used)
+    blank = dict.fromkeys(("version", "lease", "wanted", "loaded", "position", "dropped"), 0)
+    usual = blank | {"epoch": 1, "state": "stopped", "report": "{}", "progress": "{}", "binding": "{}"}
+    rows = [(next(free), name, sources[name], *usual.values()) for name in new]
+    sql.insert("witness_streams", ("id", "name", "source", *usual), rows)
+
+
+def report_unowned(sql: Sql, row: StreamRow, report: Report, now_millis: int) -> None:
+    """For a worker that may not write the stream, to say why no one does."""
+    query = f"UPDATE witness_streams SET {SET_REPORTED} WHERE id = ? AND owner IS NULL AND version = ?"
+    sql.run(query, [*reported(report, now_millis), row.id, row.version])
 
 
 def want(sql: Sql, row: StreamRow) -> None:

@@ -1,67 +1,48 @@
-"""One write by a stream's writer: records, search index, effects and witness, together or not at all."""
+"""One write by a stream's writer: records, marks, search index, handler and witness, together or not at all."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, Unpack
 
 from msgspec.structs import replace
 
 from consumer.model import Batch, BatchReason, Change, Record, Removal, Step
-from consumer.store import coverage, derived, history
+from consumer.store import coverage, derived, history, log
 from consumer.store.database import Sql
-from consumer.store.records import Records
-from consumer.store.streams import Counts, Halted, Progress
+from consumer.store.records import RANGE_BYTES, Records
+from consumer.store.streams import Counts, Fill, Halted, Progress, ProgressFields, ScanningFields
 
 
-class Effect(Protocol):
-    """Something that happens in the same transaction as the mirror's own writes."""
+class Handler(Protocol):
+    """A user's function, which runs in the same transaction as the mirror's own writes."""
 
     name: str
-    sends_records: bool  # out of the database, to where they would outlast its loss
 
-    def admit(self, sql: Sql, stream_id: int) -> None:
-        """Raises `Blocked` while there is no room for another batch."""
-
-    def apply(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None: ...
-
-    def restate(self, sql: Sql, stream_id: int, batch: Batch, now_millis: int) -> None:
-        """What did not change in the mirror, for whoever outside the database may not know it."""
-
-    def announce(
-        self, sql: Sql, stream_id: int, stream: str, kind: str, detail: Mapping[str, Any], now_millis: int
-    ) -> None:
-        """`kind` is halted, resumed or reconciled."""
+    def apply(self, sql: Sql, batch: Batch) -> None: ...
 
 
 class Transaction:
     def __init__(
-        self,
-        sql: Sql,
-        stream_id: int,
-        name: str,
-        progress: Progress,
-        effects: Sequence[Effect],
-        now_millis: int,
+        self, sql: Sql, stream_id: int, name: str, progress: Progress, handler: Handler | None, now_millis: int
     ) -> None:
         self.sql, self.progress, self.now_millis = sql, progress, now_millis
         self.records = Records(sql, stream_id, now_millis)
-        self._id, self._name, self._effects = stream_id, name, effects
-        self._admitted = False
+        self._id, self._name, self._handler = stream_id, name, handler
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: Unpack[ProgressFields]) -> None:
         self.progress = replace(self.progress, **fields)
 
-    def update_scan(self, **fields: Any) -> None:
+    def update_scan(self, **fields: Unpack[ScanningFields]) -> None:
         if self.progress.scan:
             self.update(scan=replace(self.progress.scan, **fields))
 
     def apply(self, step: Step) -> None:
         """In a scan a derived record may come before its sources, so their rule waits for its end."""
-        held = self.records.held([removal.record_id for removal in step.removals])
-        moved = self._write(step.puts, [it for it in step.removals if it.record_id in held], step.changes)
+        if step.puts or step.removals:
+            source_millis = max(step.at_millis, step.changes[-1].at_millis if step.changes else 0)
+            self.update(position=max(self.progress.position, log.floor_at(source_millis)))
+        moved = self._write(step.puts, step.removals, step.changes, step.evidence)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
-        # Before the destination was restored to this point, it may have sent these on.
-        self.restate((), [it for it in step.removals if it.record_id not in held])
         self.records.delete("witness_displaced", [it.record_id for it in step.removals if it.reason == "deleted"])
         if step.gaps:
             self.update(gaps=self.progress.gaps + coverage.add_gaps(self.sql, self._id, step.gaps, self.now_millis))
@@ -72,11 +53,7 @@ class Transaction:
 
     def enforce_derived(self, ids: list[str], moved: Sequence[str] = ()) -> None:
         for orphans in derived.orphans(self.records, list(moved), ids):
-            self._write((), [Removal(record_id, "source_changed") for record_id in orphans], ())
-
-    def restate(self, records: Sequence[Record], removals: Sequence[Removal] = ()) -> None:
-        for effect in self._effects if records or removals else ():
-            effect.restate(self.sql, self._id, self._batch(records, removals, ()), self.now_millis)
+            self._write((), [Removal(record_id, "source_changed") for record_id in orphans], (), {})
 
     def extend_trail(self) -> None:
         if self.progress.witness:
@@ -88,29 +65,72 @@ class Transaction:
         self.announce("halted", reason=reason, message=message)
 
     def announce(self, kind: str, **detail: Any) -> None:
+        """Adds to the history, from which webhooks get their notices. `kind` is halted, resumed or reconciled."""
         detail = {"epoch": self.progress.epoch, **detail}
-        history.record(self.sql, self._id, kind, detail, self.now_millis)
-        for effect in self._effects:
-            effect.announce(self.sql, self._id, self._name, kind, detail, self.now_millis)
+        history.record(self.sql, self._id, kind, detail, self.now_millis, self.progress.position)
 
-    def _write(self, puts: Sequence[Record], removals: Sequence[Removal], changes: Sequence[Change]) -> list[str]:
-        """Returns the ids whose rows it replaced or removed."""
+    def attach_handler(self) -> None:
+        """Makes this writer's handler the stream's own, if it has none. A new one must first read the log."""
+        now = self.progress
+        now.require_handler(self._name, self._handler.name if self._handler else None)
+        if self._handler and not now.handler:
+            left_at = now.handler_left_at
+            fill = Fill(0, now.position if left_at is None else left_at) if now.records or left_at else None
+            self.update(handler=self._handler.name, fill=fill, handler_left_at=None)
+
+    def detach_handler(self) -> None:
+        now = self.progress
+        if now.handler:
+            left_at = now.fill.marks_after if now.fill else now.position
+            self.update(handler=None, fill=None, handler_left_at=left_at)
+
+    def fill_handler(self, parse: Callable[[str], Record], limit: int) -> None:
+        """Gives the handler the next part of the log, if it is behind."""
+        self.attach_handler()
+        if not (self._handler and (fill := self.progress.fill)):
+            return
+        entries, ended = log.entries(self.sql, self._id, fill.position, limit, RANGE_BYTES)
+        puts = [parse(text) for text in log.texts(self.sql, self._id, entries)]
+        removals = [Removal(it.record_id, it.reason) for it in entries if it.reason and it.position > fill.marks_after]
+        if puts or removals:
+            self._handler.apply(self.sql, Batch(self._name, "backfill", self.progress.epoch, puts, removals))
+        self.update(fill=None if ended else Fill(entries[-1].position, fill.marks_after, fill.records + len(puts)))
+
+    def _write(
+        self,
+        puts: Sequence[Record],
+        removals: Sequence[Removal],
+        changes: Sequence[Change],
+        evidence: Mapping[str, str],
+    ) -> list[str]:
+        """Returns the ids whose rows it replaced or removed.
+
+        A removal with no row leaves a mark too: before a restore of the destination, a receiver may have had it.
+        """
+        put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
+        if evidence and (unmoved := set(evidence).difference(put_ids, removed_ids)):
+            self.records.set_evidence({key: evidence[key] for key in sorted(unmoved)})
         if not (puts or removals or changes):
             return []
-        batch = self._batch(puts, removals, changes)
-        put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
-        if batch.reason == "correction":
-            history.displace(self.sql, self._id, batch.epoch, self.now_millis, puts=put_ids, removals=removed_ids)
-        elif not self._admitted:  # once, or a page that reaches the bound could refuse its own later batches
-            self._admitted = True
-            for effect in self._effects:
-                effect.admit(self.sql, self._id)
-        moved = self.records.remove(put_ids + removed_ids)
-        self.records.add(puts)
-        self._count(len(puts), len(removals), len(moved), len(changes))
-        for effect in self._effects:
-            effect.apply(self.sql, self._id, batch, self.now_millis)
-        return moved
+        self.attach_handler()
+        if (scan := self.progress.scan) and scan.purpose == "reconcile":
+            history.displace(self.sql, self._id, scan.epoch, self.now_millis, puts=put_ids, removals=removed_ids)
+        moved, position = self.records.remove(put_ids + removed_ids), self.progress.position
+        batch = self._batch(puts, [removal for removal in removals if removal.record_id in moved], changes)
+        evidence = {key: row.evidence for key, row in moved.items() if row.evidence} | dict(evidence)
+        self.records.add(puts, position, evidence)
+        if removals:
+            revisions = {key: row.revision for key, row in moved.items()} | {c.record_id: c.revision for c in changes}
+            self.records.mark(removals, position + len(puts), revisions, evidence)
+            fill = self.progress.fill
+            log.prune_marks(
+                self.sql, self._id, fill.marks_after if fill else log.END, self.now_millis, 2 * len(removals)
+            )
+        self.update(position=position + len(puts) + len(removals))
+        self._count(len(puts), len(batch.removals), len(moved), len(changes))
+        if self._handler and not self.progress.fill and (puts or batch.removals or changes):
+            self._handler.apply(self.sql, batch)
+        return list(moved)
 
     def _count(self, puts: int, removals: int, moved: int, changes: int) -> None:
         self.update(records=self.progress.records + puts - moved, changes=self.progress.changes + changes)

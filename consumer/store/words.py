@@ -30,8 +30,8 @@ def words(text: str) -> list[str]:
     return WORD.findall(folded(text))
 
 
-def search_text(text: str, more_text: str | None) -> str | None:
+def search_text(text: str, more_text: str) -> str | None:
     """What to index in place of a record's texts. None for ASCII, which the database splits itself."""
-    if text.isascii() and (more_text is None or more_text.isascii()):
+    if text.isascii() and more_text.isascii():
         return None
-    return " ".join(words(f"{text}\n{more_text or ''}"))
+    return " ".join(words(f"{text}\n{more_text}"))

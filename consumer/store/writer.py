@@ -1,6 +1,6 @@
 """A stream's one writer. The lock elects it, and the stream's version fences out any other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from consumer.errors import Fenced
 from consumer.store import streams
 from consumer.store.database import Database, Lock, Sql
-from consumer.store.streams import Report, StreamRow
-from consumer.store.transaction import Effect, Transaction
+from consumer.store.streams import Report, StreamRow, as_json
+from consumer.store.transaction import Handler, Transaction
 
 T = TypeVar("T")
 
@@ -40,19 +40,19 @@ class Writer:
                 database.unlock(lock)
         return cls(database, row, owner, lock) if claimed else None
 
-    def write(self, work: Callable[[Transaction], T], effects: Sequence[Effect], report: Report, now_millis: int) -> T:
+    def write(self, work: Callable[[Transaction], T], handler: Handler | None, report: Report, now_millis: int) -> T:
         """The stream's row is written last, so that heartbeats go on while a slow handler runs."""
         self._unfinished = True
         with self.database.write() as sql:
             self._fence(sql)
-            transaction = Transaction(sql, self.id, self.name, self.progress, effects, now_millis)
+            transaction = Transaction(sql, self.id, self.name, self.progress, handler, now_millis)
             result = work(transaction)
             now = transaction.progress
             halted, source = now.halt and now.halt.reason, now.binding and now.binding["source"]
             sql.run(
                 """UPDATE witness_streams SET version = version + 1, progress = ?, halted = ?, epoch = ?, loaded = ?,
-                source = coalesce(?, source) WHERE id = ?""",
-                [streams.as_json(now), halted, now.epoch, int(now.loaded), source, self.id],
+                position = ?, binding = ?, source = coalesce(?, source) WHERE id = ?""",
+                [as_json(now), halted, now.epoch, int(now.loaded), now.position, as_json(now.binding), source, self.id],
             )
             sql.run(
                 f"UPDATE witness_streams SET {streams.SET_REPORTED} WHERE id = ? AND heartbeat_millis <= ?",

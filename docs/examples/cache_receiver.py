@@ -22,14 +22,17 @@ class Cache:
         self.db.execute("CREATE TABLE IF NOT EXISTS reached (stream PRIMARY KEY, sequence)")
 
     def apply(self, message):
+        """Returns None, or the last sequence that it stored if this message cannot follow that."""
         kind, data = message["type"], message["data"]
         if kind not in ("records.changed", "stream.reconciled"):
-            return
+            return None
         stream, epoch = data["stream"], data["epoch"]
         with self.turn, self.db as db:  # the records and the sequence commit together
-            reached = db.execute("SELECT sequence FROM reached WHERE stream = ?", [stream]).fetchone()
-            if reached and data["sequence"] <= reached[0]:
-                return  # a repeat
+            [last] = db.execute("SELECT sequence FROM reached WHERE stream = ?", [stream]).fetchone() or [0]
+            if data["sequence"] == last:
+                return None  # a repeat
+            if data["sequence"] < last or data["previous"] not in (last, None):
+                return last
             db.execute("REPLACE INTO reached VALUES (?, ?)", [stream, data["sequence"]])
             if kind == "records.changed":
                 puts = [(stream, id_of(record), epoch, json.dumps(record)) for record in data["puts"]]
@@ -38,6 +41,7 @@ class Cache:
                 db.executemany("DELETE FROM cache WHERE stream = ? AND record_id = ?", removals)
             elif data["full"]:  # this epoch has put every record that exists
                 db.execute("DELETE FROM cache WHERE stream = ? AND epoch != ?", [stream, epoch])
+        return None
 
 
 def id_of(record):
@@ -52,9 +56,12 @@ def serve(port, secret, cache):
                 message = Webhook(secret).verify(body, dict(self.headers))
             except (WebhookVerificationError, ValueError):
                 return self.send_error(401)
-            cache.apply(message)
-            self.send_response(204)  # only once it is stored
+            last = cache.apply(message)
+            answer = b"" if last is None else json.dumps({"sequence": last}).encode()
+            self.send_response(200 if last is None else 409)  # 2xx only once it is stored
+            self.send_header("Content-Length", str(len(answer)))
             self.end_headers()
+            self.wfile.write(answer)
 
     ThreadingHTTPServer(("127.0.0.1", port), Hook).serve_forever()
 

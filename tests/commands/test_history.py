@@ -128,9 +128,7 @@ def test_drop_deletes_one_stream_whole_beside_a_daemon_with_no_key_or_config_for
     del repaired.config["streams"][STREAM]
     assert repaired.run("drop", STREAM, "--yes", "--json").json()["deleted"]["records"] == 42
     for table in OWNED_TABLES:
-        assert (
-            repaired.rows(f"SELECT 1 FROM {table.name} WHERE stream_id NOT IN (SELECT id FROM witness_streams)") == []
-        )
+        assert repaired.rows(f"SELECT 1 FROM {table} WHERE stream_id NOT IN (SELECT id FROM witness_streams)") == []
     other.create("More tea")
     repaired.until_in_step("other", other)
     assert len(repaired.run("search", "other", "tea", "--json").json()) == 2

@@ -92,8 +92,10 @@ def test_the_views_have_the_documented_columns(world):
         "sqlite": "SELECT name FROM pragma_table_info(?)",
         "postgres": "SELECT attname::text FROM pg_attribute WHERE attrelid = ?::regclass ORDER BY attnum",
     }[world.destination.kind]
-    views = [re.findall(r"`(\w+)`", line) for line in PAGE["Views"].splitlines() if line.startswith("| `")]
-    assert len(views) == 4
+    views = [
+        re.findall(r"`(\w+)`", line) for line in PAGE["Views"].splitlines() if re.match(r"\| `(?!unchecked)", line)
+    ]
+    assert len(views) == 5
     for view, *columns in views:
         assert [name for (name,) in world.rows(listing, [view])] == columns
 

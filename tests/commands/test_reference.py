@@ -67,6 +67,7 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     check("reconcile", STREAM)
     with webhook(world) as receiver:
         check(*APPLY)
+        world.run("backfill", STREAM, "--to", "indexer")
         check("outbox")
         receiver.status = 204
         check("backfill", STREAM, "--to", "indexer")
@@ -75,6 +76,7 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     assert_alike(unchecked["history"].pop(), next(row for row in exported(world) if row["record"]), "export")
     world.source.create("Tea", tags=["stock"])
     del world.config["webhooks"]
+    check("detach", STREAM, "indexer")
     world.once()
     check("search", STREAM, "tea", "--tag", "stock")
     check("init", world.server.url, "--config", "new", "--key-file", "api.key", "--project", "a", "--agent", "b")

@@ -14,6 +14,7 @@ from consumer.engine.jobs import drop
 from consumer.reasons import BLOCKS, HALTS
 from tests.commands import support
 from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, webhook
+from tests.effects.support import use_handler
 from tests.support import eventually
 from tests.support.world import STREAM
 
@@ -46,7 +47,7 @@ def reconciling(world):
 
 
 def die_in_mid_drop():
-    drop.remove_some = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+    drop.remove_some = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def dropping(world):
@@ -127,15 +128,23 @@ def unsupported_server(world):
     yield
 
 
-def outbox_full(world):
-    with webhook(world, outbox_records_max=5) as receiver:
+def outbox_stuck(world):
+    with webhook(world) as receiver:
         world.source.write(10, "creates")
         daemon = world.start()
-        eventually(lambda: world.source.create() and world.state() == ("blocked", "outbox_full"), every=0.2)
+        eventually(lambda: daemon.logs("webhook_failed"))
         daemon.stop()
         yield
         receiver.status = 204
         yield
+
+
+def handler_missing(world):
+    use_handler(world, "pass")
+    loaded(world)
+    del world.stream["handler"]
+    world.once(code=4)
+    yield
 
 
 def behind(world):
@@ -167,13 +176,13 @@ def no_journal(world):
 SCENES = {
     **{reason: halt(reason) for reason in support.CAUSES},
     **{scene.__name__: scene for scene in (recovery_required, reconciling, dropping, storage_inconsistency)},
-    **{scene.__name__: scene for scene in (handler_failed, binding_changed, unsupported_server, outbox_full)},
+    **{scene.__name__: scene for scene in (handler_failed, binding_changed, unsupported_server, handler_missing)},
     "protocol_violation": fault("/changes", 3, rewrite=lambda answer: answer["page"]["changes"].reverse()),
     "unauthorized": restored_keys,
     "identity_mismatch": wrong_key(lambda qilbee: qilbee.issue_key(tenant="other")),
     "Halted": halt("history_incompatible"),
     "Blocked": restored_keys,
-    "Outbox stuck": outbox_full,
+    "Outbox stuck": outbox_stuck,
     "Worker down": wrong_key(lambda _: "", code=2),
     "Not verified": fault("", None, status=502),
     "Backlog growing": behind,

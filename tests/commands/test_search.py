@@ -66,7 +66,7 @@ def test_any_text_is_safe_to_search_for_and_finds_the_record_that_holds_it(world
     def check(text, other):
         with database.write() as sql:
             Records(sql, 1).remove(["it"])
-            Records(sql, 1).add([Record("it", 1, r'"\u0000"', text=f"before {text} after")])
+            Records(sql, 1).add([Record("it", 1, r'"\u0000"', text=f"before {text} after")], 0, {})
         assert ("it" in found(mirror, text)) == bool(text.split())
         assert found(mirror, other, tags=[other], kind=other) == []
 

@@ -62,7 +62,7 @@ def test_the_limits_page_gives_the_codes_figures():
     rows = [
         f"The config | {loading.CONFIG_BYTES_MAX >> 20} MiB",
         f"URL file | {secrets.SECRET_BYTES_MAX >> 10} KiB",
-        f"A response body | {http.RESPONSE_BYTES_MAX >> 20} MiB",
+        f"{http.RESPONSE_BYTES_MAX >> 20} MiB",
         f"event stream | {sse.CHARACTERS_MAX:,} characters",
         f"`Retry-After` | {backoff.RETRY_AFTER_SECONDS_MAX} s",
         f"between retries | {backoff.LONGEST_SECONDS} s",

@@ -1,6 +1,7 @@
 """Handlers and a receiver for the tests."""
 
 import base64
+import contextlib
 import json
 import runpy
 import textwrap
@@ -9,6 +10,7 @@ from pathlib import Path
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from consumer.net.listener import Listener, Outgoing
+from consumer.store import cursors, open_database
 from tests.support import free_port
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
@@ -29,6 +31,17 @@ NOTING = """
     for record_id, what in seen:
         db.execute("INSERT INTO noted VALUES (?, ?, ?)", [batch.reason, record_id, what])
 """
+COPYING = """
+    db.execute("CREATE TABLE IF NOT EXISTS copied (record_id TEXT PRIMARY KEY, record TEXT)")
+    for gone in [*batch.puts, *batch.removals]:
+        db.execute("DELETE FROM copied WHERE record_id = ?", [gone.record_id])
+    for put in batch.puts:
+        db.execute("INSERT INTO copied VALUES (?, ?)", [put.record_id, put.json])
+"""
+
+
+def copied(world):
+    return dict(world.rows("SELECT record_id, record FROM copied"))
 
 
 def use_handler(world, *bodies):
@@ -41,14 +54,24 @@ def use_handler(world, *bodies):
     world.stream["handler"] = "shop:apply"
 
 
+class FiveSteps(Cache):
+    """A receiver that keeps no witness: it ignores what is not above its last sequence, and knows no `previous`."""
+
+    def apply(self, message):
+        if "sequence" in (data := message["data"]):
+            reached = self.db.execute("SELECT sequence FROM reached WHERE stream = ?", [data["stream"]]).fetchone()
+            if data["sequence"] > (reached[0] if reached else 0):
+                super().apply(message | {"data": data | {"previous": None}})
+
+
 class Hook:
     """A webhook in the config, and the documented receiver behind it.
 
     `before` and `after` see each message around its storing, and may return an answer to give instead.
     """
 
-    def __init__(self, world, name="indexer", **settings):
-        self.secret, self.cache = SECRET, Cache(":memory:")
+    def __init__(self, world, name="indexer", *, rule=Cache, **settings):
+        self.secret, self.cache = SECRET, rule(":memory:")
         self.requests, self.messages = [], []
         self.before = self.after = lambda message: None
         self.address = f"127.0.0.1:{free_port()}"
@@ -90,7 +113,8 @@ class Hook:
             return Outgoing(401)
         if refusal := self.before(message):
             return refusal
-        self.cache.apply(message)
+        if (last := self.cache.apply(message)) is not None:
+            return Outgoing(409, json.dumps({"sequence": last}).encode())
         self.messages.append(message)
         return self.after(message) or Outgoing(204)
 
@@ -100,4 +124,16 @@ def queues(world, *arguments):
 
 
 def waiting(world):
-    return world.rows("SELECT type FROM witness_outbox ORDER BY sequence")
+    return [cursor.name for cursor in stored_cursors(world, behind=True)]
+
+
+def attempts(world):
+    return [cursor.state.retry.attempts for cursor in stored_cursors(world)]
+
+
+def stored_cursors(world, **options):
+    if not world.destination.exists():
+        return []
+    database = open_database(world.destination.url, "read", world.destination.settings.get("schema"))
+    with contextlib.closing(database), database.read() as sql:
+        return cursors.find(sql, **options)

@@ -116,7 +116,7 @@ def test_a_full_disk_is_not_the_handlers_failure_even_if_it_hides_the_error(dest
 
 def trouble_of(database, apply):
     with pytest.raises(Retryable) as raised, database.write() as sql:
-        Handler("shop:apply", apply).apply(sql, 1, Batch("cache", "change", 1), 0)
+        Handler("shop:apply", apply).apply(sql, Batch("cache", "change", 1))
     return raised.value
 
 

@@ -1,5 +1,6 @@
 """A receiver that follows the docs ends equal to the server."""
 
+import json
 import random
 import signal
 import threading
@@ -8,7 +9,7 @@ import time
 import pytest
 
 from consumer.net.listener import Outgoing
-from tests.effects.support import NEXT_SECRET, SECRET, queues, waiting
+from tests.effects.support import NEXT_SECRET, SECRET, Cache, FiveSteps, attempts, queues, waiting
 from tests.engine.support import Gate
 from tests.support import eventually, free_port
 
@@ -16,8 +17,9 @@ RECONCILE = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
 
 
 @pytest.mark.both
-def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(world, add_hook):
-    hook, chance = add_hook(message_bytes_max=20_000), random.Random(3)
+@pytest.mark.parametrize("rule", [Cache, FiveSteps])
+def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(world, add_hook, rule):
+    hook, chance = add_hook(rule=rule, message_bytes_max=20_000), random.Random(3)
     hook.after = lambda message: Outgoing(503) if len(hook.messages) in (4, 30) else None
     world.source.write(200, "mixed")
     backup = world.qilbee.backup()
@@ -33,34 +35,24 @@ def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(w
     world.source.write(50, "mixed")
     eventually(lambda: "stream.halted" in hook.types())
     world.run(*RECONCILE)
-    eventually(lambda: "stream.reconciled" in hook.types() and not waiting(world) and hook.equals(world.source))
+    eventually(lambda: hook.types().count("stream.reconciled") > 1 and not waiting(world) and hook.equals(world.source))
     bodies = {request.body for request in hook.requests}
-    assert len(hook.requests) > len(bodies) == len(set(hook.header("webhook-id")))
-    sequences = [message["data"]["sequence"] for message in hook.messages if "sequence" in message["data"]]
-    assert sequences == sorted(sequences)
+    assert len(bodies) == len(set(hook.header("webhook-id")))
+    sequences = [data["sequence"] for body in bodies if "sequence" in (data := json.loads(body)["data"])]
+    assert len(sequences) == len(set(sequences))
     assert max(map(len, bodies)) <= 20_000
 
 
-def test_a_reconcile_refuses_a_config_that_lacks_the_workers_webhook(world, hook):
-    world.source.create()
-    world.once()
-    [name] = world.config.pop("webhooks")
-    assert f"--without {name}" in world.run(*RECONCILE, code=2).err
-    assert world.progress()["epoch"] == 1
-    world.run(*RECONCILE, "--without", name)
-
-
-def test_a_destination_lost_in_its_first_load_leaves_nothing_stale_at_the_receiver(world, hook):
+def test_nothing_is_sent_from_a_load_that_is_unfinished(world, hook):
     first, gate = min(world.source.write(300, "creates", words=2)), Gate()
-    world.faults.add("/query", skip=2, before=gate)
+    world.faults.add("/query", skip=1, before=gate)
     daemon = world.start()
-    eventually(lambda: hook.messages)
+    eventually(lambda: world.progress().get("records"))
+    assert [queue["state"] for queue in queues(world)] == ["held"] and not hook.requests
     daemon.kill()
     gate.open()
     world.destination.lose()
     world.source.delete(first)
-    world.once(code=3)
-    world.run(*RECONCILE)
     world.once()
     assert hook.equals(world.source)
 
@@ -93,7 +85,7 @@ def test_a_crash_after_the_receiver_accepted_repeats_the_same_id(world, hook):
     daemon.kill()
     killed.set()
     world.once()
-    first, second = hook.header("webhook-id")
+    first, second, _ = hook.header("webhook-id")
     assert first == second
 
 
@@ -103,9 +95,11 @@ def test_a_halt_holds_records_and_never_notices(world, add_hook):
     hook.before = lambda message: Outgoing(429, headers=[("Retry-After", "120")]) if "puts" in message["data"] else None
     world.source.activate()
     backup = world.qilbee.backup()
+    world.once()
+    hook.messages.clear()
     world.source.create()
     daemon = world.start()
-    eventually(lambda: world.checkpoint() and world.rows("SELECT 1 FROM witness_outbox WHERE attempts = 1"))
+    eventually(lambda: world.checkpoint() and 1 in attempts(world))
     daemon.kill()
     world.restore(backup)
     world.once(code=3)
@@ -117,7 +111,7 @@ def test_a_halt_holds_records_and_never_notices(world, add_hook):
     assert not hook.puts()
     world.run(*RECONCILE)
     world.once()
-    assert hook.types()[1:] == ["records.changed", "records.changed", "stream.reconciled"]
+    assert hook.types()[1:] == ["records.changed", "stream.reconciled"]
     assert pager.types() == ["stream.halted", "stream.reconciled"]
     assert hook.equals(world.source)
 
@@ -129,53 +123,24 @@ def test_a_resume_is_announced(following, hook):
     world.faults.clear()
     world.run("resume", "cache")
     world.once()
-    assert hook.types() == ["stream.halted", "stream.resumed"]
+    assert hook.types()[:2] == ["stream.halted", "stream.resumed"]
 
 
 def test_retry_after_outlasts_a_restart_until_an_operator_retries(world, hook):
     hook.fail(429, Retry_After="120")
     world.source.create()
     daemon = world.start()
-    eventually(lambda: world.rows("SELECT 1 FROM witness_outbox WHERE attempts = 1"))
+    eventually(lambda: attempts(world) == [1])
     daemon.kill()
     hook.recover()
     world.start()
     world.source.create()
     world.until_in_step()
     [queue] = queues(world)
-    assert (queue["state"], queue["attempts"], queue["messages"], queue["records"]) == ("retrying", 1, 2, 2)
+    assert (queue["state"], queue["attempts"], queue["messages"], queue["records"]) == ("retrying", 1, 1, 2)
     assert "answered 429" in world.run("outbox").out and len(hook.requests) == 1
     world.run("outbox", "retry", "indexer")
     eventually(lambda: hook.equals(world.source) and not waiting(world))
-
-
-@pytest.mark.both
-def test_a_dead_receiver_holds_up_nothing_until_its_bound_and_then_nothing_is_dropped(following, add_hook):
-    world, dead, alive = following, add_hook("dead", outbox_records_max=20), add_hook("alive")
-    dead.fail(400)
-    root = world.source.create()
-    world.source.derive([root])
-    world.start()
-    eventually(lambda: alive.equals(world.source) and dead.requests)
-    world.source.delete(root)
-    world.source.write(30, "creates")
-    eventually(lambda: len(alive.puts()) >= 18)
-    world.source.create()
-    world.until_state("blocked", "outbox_full")
-    assert not dead.messages
-    dead.recover()
-    world.run("outbox", "retry")
-    eventually(lambda: dead.equals(world.source) and alive.equals(world.source))
-    world.until_state("following")
-
-
-def test_a_page_that_reaches_the_bound_may_still_remove_derived_records(world, add_hook):
-    hook, root = add_hook(outbox_records_max=1), world.source.create()
-    world.source.derive([root])
-    world.once()
-    world.source.update(root)
-    world.once()
-    assert hook.equals(world.source)
 
 
 def test_a_redirect_is_not_followed_and_the_urls_secrets_appear_nowhere(world, add_hook):
@@ -185,15 +150,16 @@ def test_a_redirect_is_not_followed_and_the_urls_secrets_appear_nowhere(world, a
     world.config["webhooks"]["down"] = hook.settings | {"url": f"http://u:hush4@127.0.0.1:{free_port()}/hush5"}
     world.source.create()
     daemon = world.start()
-    eventually(lambda: len(world.rows("SELECT 1 FROM witness_outbox WHERE attempts > 0")) == 2)
+    eventually(lambda: sum(map(bool, attempts(world))) == 2)
     listing, (_, metrics) = world.run("outbox").out, eventually(lambda: world.get("/metrics"))
     assert "Redirects are not followed" in listing and not elsewhere.requests
     assert (hook.requests[0].path, hook.header("authorization")[0]) == ("/hush2", "Basic dXNAZXI6aHVzaDE=")
-    shown = f"{listing}{queues(world)}{metrics}{daemon.err}{world.rows('SELECT * FROM witness_outbox')}"
+    shown = f"{listing}{queues(world)}{metrics}{daemon.err}{world.rows('SELECT * FROM witness_cursors')}"
     assert "hush" not in shown and SECRET not in shown
 
 
 def test_secrets_rotate_with_no_restart_and_no_refusal(following, hook):
+    following.once()
     daemon = following.start()
     for written, checked in (
         (SECRET, SECRET),
@@ -205,7 +171,7 @@ def test_secrets_rotate_with_no_restart_and_no_refusal(following, hook):
         hook.secret = checked
         following.source.create()
         eventually(lambda: hook.equals(following.source))
-    assert [header.count("v1,") for header in hook.header("webhook-signature")] == [1, 2, 2, 1]
+    assert [header.count("v1,") for header in hook.header("webhook-signature")][-4:] == [1, 2, 2, 1]
     assert len(daemon.logs("webhook_secret_unusable")) == 1
 
 
@@ -226,20 +192,22 @@ def test_a_private_stream_reaches_only_the_webhooks_that_name_it(world, add_hook
     assert "does not take cache" in world.run("backfill", "cache", "--to", "indexer", code=2).err
 
 
-def test_the_messages_of_a_removed_webhook_block_nothing_and_stay_until_discarded(world, add_hook):
-    gone, _ = add_hook("gone", outbox_records_max=1), add_hook()
-    gone.fail()
+def test_a_removed_webhook_is_named_until_it_is_discarded_or_detached(world, add_hook):
+    add_hook("gone"), add_hook()
     world.source.create()
-    daemon = world.start()
-    eventually(lambda: gone.requests)
-    daemon.kill()
+    world.once()
     del world.config["webhooks"]["gone"]
     world.source.create()
     assert world.once().logs("webhook_unconfigured")
+    assert "consumer detach cache gone" in world.run("status").out and "gone" in world.run("doctor").out
     assert [queue["state"] for queue in queues(world, "discard", "gone")] == ["unconfigured"] and waiting(world)
     assert "no webhook 'gnoe'" in world.run("outbox", "retry", "gnoe", code=2).err
     world.run("outbox", "discard", "gone", "--yes")
     assert not waiting(world)
+    assert "called 'gnoe'. It has: gone, indexer" in world.run("detach", "cache", "gnoe", code=2).err
+    world.run("detach", "cache", "gone")
+    world.source.create()
+    assert not world.once().logs("webhook_unconfigured") and not queues(world)
 
 
 def test_each_deployment_delivers_only_its_own_streams(world, hook):
@@ -252,7 +220,7 @@ def test_each_deployment_delivers_only_its_own_streams(world, hook):
     daemon.kill()
     hook.recover()
     assert not world.run("run", "--once", "--streams", "cache").logs("webhook_unconfigured")
-    assert [message["data"]["stream"] for message in hook.messages] == ["cache"]
+    assert {message["data"]["stream"] for message in hook.messages} == {"cache"}
 
 
 @pytest.mark.both
@@ -273,7 +241,7 @@ def test_a_standby_takes_delivery_over(world, add_hook, fate):
     first.signal(fate)
     eventually(lambda: not waiting(world), 40)
     release.set()
-    assert len(hook.requests) == 2 and hook.equals(world.source)
+    assert len(hook.requests) == 3 and hook.equals(world.source)
 
 
 def test_the_outbox_command_creates_no_database(world, hook):

@@ -44,7 +44,7 @@ def test_logs_on_a_terminal_are_sentences_and_a_servers_text_cannot_drive_it(wor
 
 def test_trouble_that_repeats_is_logged_once(world):
     world.source.create()
-    world.faults.add("/identity", status=503, times=3)
+    world.faults.add("/identity", status=502, times=3)
     assert len(world.once().logs("retrying")) == 1
 
 

@@ -58,11 +58,11 @@ def test_each_page_has_a_diagnose_of_its_own_after_its_reads(world):
 def test_nothing_is_applied_before_its_diagnose_answers(world):
     loaded(world)
     world.source.create()
-    gate = Gate()
+    gate, traffic = Gate(), Traffic(world)
     world.faults.add("/diagnose", skip=1, before=gate)
     daemon = world.start("run", "--once")
     gate.until_reached()
-    assert world.qilbee.count("/batch") == 1
+    assert len(traffic.to("batch")) == 1
     daemon.kill()
     gate.open()
     assert (len(world.mirror()), world.witness(), world.checkpoint()) == (5, (5, 5), 5)
@@ -115,8 +115,9 @@ def test_a_page_is_checked_whole_before_any_of_it_is_read(world, spoil):
     loaded(world)
     world.source.write(4, "creates")
     world.faults.add("/changes", rewrite=spoil)
+    traffic = Traffic(world)
     halts(world, "protocol_violation")
-    assert world.qilbee.count("/batch") == 0
+    assert not traffic.to("batch")
 
 
 def read_then_lose(world, restore):
@@ -222,8 +223,9 @@ def test_an_event_that_leaves_the_record_alone_or_deletes_it_needs_no_read(world
     first, second, *_ = loaded(world)
     world.source.attach_embedding(first)
     world.source.delete(second)
+    traffic = Traffic(world)
     world.once()
-    assert world.qilbee.count("/batch") == 0 and world.mirror() == world.source.visible()
+    assert not traffic.to("batch") and world.mirror() == world.source.visible()
 
 
 def test_an_unknown_kind_of_change_means_read_again_and_take_it(world):

@@ -48,7 +48,7 @@ def test_the_tip_is_taken_before_the_scan_and_each_page_is_diagnosed(world):
     pages_of(world, 10)
     traffic = Traffic(world)
     world.once()
-    routes = traffic.routes()
+    routes = [route for route in traffic.routes() if route != "batch"]  # one batch read asks for the server's time
     first = routes.index("query")
     assert routes[first - 1 : first + 6] == ["diagnose", *["query", "diagnose"] * 3]
 

@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 
-from consumer.model import Record, Unsettled
-from consumer.store import derived, open_database
+from consumer.model import Record
+from consumer.ports import Note
+from consumer.store import derived, log, open_database
 from consumer.store.records import Records
 
 pytestmark = pytest.mark.postgres
@@ -23,7 +24,8 @@ def fill(destination, stream_id, rows, first=1):
     """Each record cites the one before it, and has an unsettled read."""
     numbered = f"lpad(n::text, 8, '0') FROM generate_series({first}, {first + rows - 1}) n"
     for statement in (
-        f"witness_records (stream_id, revision, record, record_id) SELECT {stream_id}, 1, '{{}}', {numbered}",
+        f"""witness_records (id, stream_id, revision, record, record_id)
+        SELECT {log.key_of(stream_id, 0)} + n, {stream_id}, 1, '{{}}', {numbered}""",
         f"""witness_links (stream_id, revision, source_id, record_id)
         SELECT {stream_id}, 1, lpad((n - 1)::text, 8, '0'), {numbered}""",
         f"witness_unsettled (stream_id, due, note, record_id) SELECT {stream_id}, n, '[true,1,1,1,1]', {numbered}",
@@ -63,15 +65,16 @@ def test_a_page_reads_only_its_own_rows(destination, statistics, rows):
         ids = [key(number) for number in range(5, rows, rows // PAGE)]
         page = {
             "held": lambda records: records.held(ids),
-            "unsettled": lambda records: records.unsettled(ids),
+            "unsettled": lambda records: records.notes(ids),
             "due": lambda records: records.due(2**64 - 1, 0, PAGE),
             "between": lambda records: records.between(key(10), key(10 + PAGE)),
             "after": lambda records: derived.after(records, key(10)),
             "judge": lambda records: derived.judge(records, ids),
             "dependents": lambda records: list(derived.dependents(records, ids)),
-            "note": lambda records: records.note(dict.fromkeys(ids, Unsettled(True, 1, 1, 1, 1))),
+            "note": lambda records: records.set_notes(dict.fromkeys(ids, Note(1, "[]"))),
             "remove": lambda records: records.remove(ids),
-            "add": lambda records: records.add([Record(record_id, 2, "{}") for record_id in ids]),
+            "add": lambda records: records.add([Record(record_id, 2, "{}") for record_id in ids], rows, {}),
+            "log": lambda records: log.entries(records.sql, BIG, rows // 2, PAGE, 2**20),
         }
         costs = {}
         with database.write() as sql:

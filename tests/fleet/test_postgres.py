@@ -80,7 +80,7 @@ def test_a_mirror_that_is_closed_to_this_user_is_explained(world, cluster):
 @on_postgres
 def test_a_schema_with_a_table_of_the_same_name_is_left_as_it_was(world):
     world.destination.rows("CREATE TABLE refreshes (id int)")
-    assert "Name a schema that the mirror alone uses" in refusal(world)
+    assert "needs the name refreshes" in refusal(world)
     assert world.destination.rows("SELECT to_regclass('witness_streams')") == [(None,)]
 
 

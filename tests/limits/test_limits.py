@@ -79,8 +79,9 @@ def test_a_read_past_the_size_limit_is_asked_for_in_halves(world):
     loaded(world)
     world.source.write(10, "creates")
     world.faults.add("/batch", body=b" " * (RESPONSE_BYTES_MAX + 1))
+    earlier = world.qilbee.count("/batch")
     world.once(before=capped)
-    assert world.qilbee.count("/batch") == 3 and world.mirror() == world.source.visible()
+    assert world.qilbee.count("/batch") == earlier + 3 and world.mirror() == world.source.visible()
 
 
 def test_records_as_large_as_the_server_allows_are_within_the_limits(world):

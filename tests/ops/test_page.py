@@ -5,7 +5,7 @@ from html import unescape
 
 import pytest
 
-from consumer.delivery.dispatcher import Queue
+from consumer.delivery.waiting import Queue
 from consumer.net.listener import Listener, Outgoing
 from consumer.ops import markup, page
 from consumer.ops.plot import outline

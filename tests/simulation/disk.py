@@ -4,15 +4,16 @@ import contextlib
 import functools
 import sqlite3
 
-import sqlite_utils
-
 from consumer.errors import Retryable
+from consumer.store.migrations import migrate
 from consumer.store.sqlite import database as sqlite
+from consumer.store.sqlite.editor import SqliteEditor
 
 TABLES = """
 CREATE TABLE copied (stream, record_id, record, PRIMARY KEY (stream, record_id));
 CREATE TABLE counted (stream, event_id, kind, record_id, times, PRIMARY KEY (stream, event_id));
 CREATE TABLE oracle_scanned (stream PRIMARY KEY, witness);
+CREATE TABLE oracle_deleted (record_id PRIMARY KEY);
 CREATE TABLE oracle_displaced (stream, record_id, record);
 """
 
@@ -20,7 +21,9 @@ CREATE TABLE oracle_displaced (stream, record_id, record);
 @functools.cache
 def blank():
     raw = sqlite3.connect(":memory:", isolation_level=None)
-    sqlite.migrations.apply(sqlite_utils.Database(raw))
+    raw.execute("BEGIN")
+    migrate(SqliteEditor(sqlite.Session(raw)))
+    raw.execute("COMMIT")
     raw.executescript(TABLES)
     return raw.serialize()
 

@@ -24,21 +24,35 @@ def apply(batch, db):
 
 
 class Receiver:
-    """Does what docs/webhooks.md asks, and no more."""
+    """Follows docs/webhooks.md. Without `witness`, it keeps the older rule: ignore what is not above the last."""
 
-    def __init__(self):
+    def __init__(self, witness):
+        self.witness, self.last = witness, 0
         self.cache = {}  # by id: the epoch that put it, and the record
-        self._seen = set()
+        self.bodies, self.epoch_seen, self.faults = {}, 0, []
 
-    def handle(self, headers, body):
-        message = json.loads(body)
-        data = message["data"]
-        if headers["webhook-id"] not in self._seen:
-            self._seen.add(headers["webhook-id"])
-            if message["type"] == "records.changed":
-                self.cache.update({put["record_id"]: (data["epoch"], put) for put in data["puts"]})
-                for removal in data["removals"]:
-                    self.cache.pop(removal["record_id"], None)
-            elif message["type"] == "stream.reconciled" and data["full"]:
-                self.cache = {key: held for key, held in self.cache.items() if held[0] == data["epoch"]}
+    def handle(self, body):
+        data = json.loads(body)["data"]
+        if "sequence" in data:
+            self._check(data, body)
+            follows = data["sequence"] > self.last and (not self.witness or data["previous"] in (self.last, None))
+            if follows:
+                self._apply(data)
+            elif self.witness and data["sequence"] != self.last:
+                return Reply(409, {}, json.dumps({"sequence": self.last}).encode())
         return Reply(204, {}, b"")
+
+    def _check(self, data, body):
+        if self.bodies.setdefault(data["sequence"], body) != body:
+            self.faults.append(f"sequence {data['sequence']} names two bodies")
+
+    def _apply(self, data):
+        self.last = data["sequence"]
+        if data["previous"] is None and data["epoch"] < self.epoch_seen:
+            self.faults.append(f"full epoch {data['epoch']} is below {self.epoch_seen}")
+        self.epoch_seen = max(self.epoch_seen, data["epoch"])
+        self.cache = self.cache | {put["record_id"]: (data["epoch"], put) for put in data.get("puts", ())}
+        for removal in data.get("removals", ()):
+            self.cache.pop(removal["record_id"], None)
+        if data.get("full"):
+            self.cache = {key: held for key, held in self.cache.items() if held[0] == data["epoch"]}

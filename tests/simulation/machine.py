@@ -40,14 +40,14 @@ class Machine:
     def __init__(self, world):
         self.world, self.random = world, Random(world.random.random())
         self.dead = False
-        self.frozen_until = 0.0
+        self.frozen_until = self.skew = 0.0
         self.steps_to_live = None
         self.task = None
         self.on_death = lambda: None
         self._executors = {}
 
     def now(self):
-        return START + self.world.loop.time() + self.world.our_skew
+        return START + self.world.loop.time() + self.world.our_skew + self.skew
 
     def executor(self, name, width):
         if name == "files":

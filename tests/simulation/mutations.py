@@ -14,15 +14,27 @@ ROOT = Path(__file__).parents[2]
 SEEDS = 120
 TESTS = [
     f"tests/engine/test_{name}.py"
-    for name in ("second_reads", "protocol", "guest", "pacing", "busy", "scan", "hidden_restores", "following", "clock")
+    for name in (
+        "second_reads",
+        "protocol",
+        "guest",
+        "pacing",
+        "busy",
+        "pacing",
+        "scan",
+        "hidden_restores",
+        "following",
+        "clock",
+    )
 ]
-TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py"]
+TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/effects"]
+PLAN = "delivery/plan.py"
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
 
 # The rule, then the file, the text and its replacement that break it.
 MUTATIONS = {
     "the witness covers what was read": (FEED, "Position(applied, pages[-1].horizon or applied)", "Position(applied, applied)"),
-    "a diagnose follows each page's reads": (FEED, "await self._diagnose(self._reading[0].calls)", "self._horizon.tip"),
+    "a diagnose follows each page's reads": (FEED, "await self._diagnose([call for page in pages for call in page.calls])", "self._horizon.tip"),
     "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:"),
     "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass"),
     "a reopened connection discards": ("sources/qilbeedb/horizon.py", "if response.reopened_at > asked_at:", "if False:"),
@@ -40,7 +52,7 @@ MUTATIONS = {
     "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as=Reason.PROTOCOL_VIOLATION,', 'halt_as=Reason.HISTORY_INCOMPATIBLE, patience=1,'),
     "a read older than its event discards": (SETTLE, "if record and record.revision < change.revision:", "if False:"),
     "a settled row never goes back": (SETTLE, "elif known and not note and self._revisions.get(key, -1) >= change.revision:", "elif False:"),
-    "an earlier read never overwrites a later one": (FEED, "all(call.answer for call in stale)", "True"),
+    "an earlier read never overwrites a later one": ("sources/qilbeedb/plan.py", "all(call.answer for call in stale)", "True"),
     "an unknown kind is read and taken": (SETTLE, "change.record_id, change.kind in KNOWN", "change.record_id, True"),
     "the checkpoint never passes applied": (SOURCE, "applied := Position.of(point.witness).applied", "applied := Position.of(point.witness).horizon"),
     "the key is a digest of the whole command": ("sources/qilbeedb/client.py", "msgspec.json.encode(command)).hexdigest()", "msgspec.json.encode(cursor)).hexdigest()"),
@@ -49,7 +61,8 @@ MUTATIONS = {
     "a derived row needs its sources": ("store/derived.py", "if not all(intact):", "if False:"),
     "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:"),
     "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:"),
-    "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency)', '"batch", 8)'),
+    "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency or 1)', '"batch", 8)'),
+    "a busy server gets one read at a time": ("sources/qilbeedb/pacer.py", "elif response.status in BUSY:", "elif False:"),
     "commits keep their distance": ("engine/stream.py", "self.pace.trying()", "pass"),
     "verified_at waits for the tip to be applied": ("sources/freshness.py", " and self._tips[0][0] <= position", ""),
     "idle polls are shared out": ("sources/qilbeedb/budget.py", "if turn > now:", "if False:"),
@@ -59,13 +72,20 @@ MUTATIONS = {
     "a scan resumes": ("engine/load.py", "stored.resume if stored else None", "None"),
     "a scan's derived rule waits for its end": ("store/transaction.py", "if not self.progress.scan:\n            self.enforce_derived", "if True:\n            self.enforce_derived"),
     "a scan's derived rule runs": ("engine/load.py", "ids=ids))", "ids=[]))"),
-    "a load's rows show only when it ends": ("store/schema.py", "s.loaded = 1 AND", "1 = 1 AND"),
+    "a load's rows show only when it ends": ("store/views.py", "AND s.loaded = 1", ""),
     "a verify follows each scan": (SOURCE, "scan_needs_verify = True", "scan_needs_verify = False"),
     "verify waits for the writer": ("engine/jobs/verify.py", "        stream = self._stream\n", "        return True\n        stream = self._stream\n"),
     "reconcile keeps displaced rows": ("store/history.py", '(("changed", puts), ("removed", removals))', '(("removed", removals),)'),
     "reconcile stores its command first": ("engine/jobs/reconcile.py", "await stream.write(partial(Transaction.update_scan, command=command))", "pass"),
     "reconcile forgets unsettled reads": ("engine/jobs/reconcile.py", 'transaction.records.clear("witness_unsettled")', "pass"),
-    "reconcile sends everything after our own loss": ("engine/load.py", "if scanning.full:", "if False:"),
+    "reconcile sends everything after our own loss": (PLAN, 'repair if repair and repair.detail["full"] else None', "None"),
+    "a sequence comes from the source's clock": (PLAN, "self._source_millis * 1000", "self._now_millis * 1000"),
+    "a changed message takes a higher sequence": (PLAN, "sent == Sent(previous, replace(end, sequence=sent.end.sequence), count)", "count"),
+    "a full notice waits for every record": (PLAN, "if self._add_records(position, log.END):", "if self._add_records(position, log.END) or True:"),
+    "a receiver that is out of step gets a full epoch": ("delivery/turn.py", 'full_due="out_of_step", retry=retry', "point=replace(state.point, sequence=error.sequence)"),
+    "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,"),
+    "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:"),
+    "a new handler gets the whole mirror": ("store/transaction.py", "if now.records or left_at else None", "if False else None"),
 }  # fmt: skip
 
 

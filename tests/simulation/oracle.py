@@ -45,8 +45,9 @@ class Oracle:
         if now.halt and (not was.halt or was.halt.reason != now.halt.reason):
             self._check_cause(now)
         self._check_verified_at(now)
-        if now.scan:
+        if now.scan or now.handler != was.handler:
             self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
+        self._disk.rows("REPLACE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'")
         if rows is not None:
             stored = self.stored()
             assert stored == rows or (now.scan and now.scan.purpose == "reconcile"), "a halted mirror changed"
@@ -91,12 +92,13 @@ class Oracle:
         rows, stored = self._disk.rows, self.stored()
         assert self.progress().records == len(stored), "the count of records is wrong"
         self._check_index()
-        erased = {key for (key,) in rows("SELECT record_id FROM counted WHERE kind = 'deleted'")}
+        erased = {key for (key,) in rows("SELECT record_id FROM oracle_deleted")}
         lost = rows(
             "SELECT record_id, record FROM oracle_displaced EXCEPT SELECT record_id, record FROM witness_displaced"
         )
         assert {key for key, _ in lost} <= erased, "a displaced row was lost"
-        assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"
+        if self.progress().handler and not self.progress().fill:
+            assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"
         assert not rows("SELECT 1 FROM counted WHERE times > 1"), "the handler saw an event twice"
 
     def check_every_event_was_seen(self, event_ids_since):
@@ -106,7 +108,7 @@ class Oracle:
 
     def _check_index(self):
         rows = self._disk.rows
-        texts = dict(rows("SELECT id, text FROM witness_records"))
+        texts = dict(rows("SELECT id, record ->> '$.payload.content.primary' FROM witness_records"))
         for word in ("the", "tea"):
             hits = {key for (key,) in rows("SELECT rowid FROM witness_search WHERE words MATCH ?", word)}
-            assert hits == {key for key, text in texts.items() if word in words(text)}, "the search index differs"
+            assert hits == {key for key, text in texts.items() if word in words(text or "")}, "the search index differs"

@@ -6,7 +6,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from consumer.sandbox import Qilbee
+from consumer.sandbox import Qilbee, Reply
 from consumer.sandbox.reply import Refusal
 from tests.simulation.effects import Receiver
 from tests.simulation.wires import HOOK
@@ -27,7 +27,8 @@ class QilbeeWorld(World):
         super().__init__(seed, trace)
         choice = self.random.choice
         self.qilbee = Qilbee(self.server_time, seed)
-        self.source, self.receiver = self.qilbee.partition(), Receiver() if self.random.random() < 0.3 else None
+        self.source, self.receiver = self.qilbee.partition(), choice([None, None, Receiver(False), Receiver(True)])
+        self._receiver_backups = [(0, {})]
         self.qilbee.limits.dependency_lookups = choice([64, 4096])
         self._backups, self._ids, self._restores = [self.qilbee.backup()], [], 0
         self._hiding = self._hidden = None
@@ -46,12 +47,12 @@ class QilbeeWorld(World):
             "consumer_id": self.name,
             "scope": self.source.scope,
             "page_size": choice([2, 7, 256]),
-            "read_concurrency": choice([1, 1, 3]),
+            "read_concurrency": choice([None, None, 1, 3]),
         }
         hook = {
             "url": HOOK,
             "secret_file": Path(secret_folder().name, "secret"),
-            "outbox_records_max": choice([20, 999]),
+            "message_bytes_max": choice([2048, 2**18]),
         }
         self.configure(self.qilbee.key, stream, webhooks={"cache": hook} if self.receiver else {})
 
@@ -59,7 +60,11 @@ class QilbeeWorld(World):
         headers = {name.lower(): value for name, value in request.headers.items()}
         if url == HOOK:
             self.note("webhook")
-            return self.receiver.handle(headers, request.body)
+            return (
+                Reply(413, {}, b"")
+                if self.faulty and self.random.random() < 0.03
+                else self.receiver.handle(request.body)
+            )
         hiding = self._hiding == request.route and self.random.random() < 0.6
         if hiding:
             backup, named = self.qilbee.backup(), json.loads(request.body).get("record_ids") or self._ids
@@ -89,6 +94,8 @@ class QilbeeWorld(World):
             (self.step_server_clock, 1),
             (self.rival_commits, 1),
             (self.rewind, 1),
+            (self.back_up_receiver, 1),
+            (self.restore_receiver, 1),
         ]
 
     def write(self):
@@ -122,6 +129,15 @@ class QilbeeWorld(World):
         super().restore_destination()
         if self.oracle.progress().scan:
             self.happened.add("scan forgotten")
+
+    def back_up_receiver(self):
+        if self.receiver:
+            self._receiver_backups.append((self.receiver.last, dict(self.receiver.cache)))
+
+    def restore_receiver(self):
+        """Only one that keeps a witness can heal."""
+        if self.receiver and self.receiver.witness:
+            self.receiver.last, self.receiver.cache = self.random.choice(self._receiver_backups)
 
     def back_up(self):
         self._backups.append(self.qilbee.backup())
@@ -188,6 +204,8 @@ class QilbeeWorld(World):
         super().calm()
         self._hiding = None
         self.source.activate()
+        if self.receiver and self.receiver.witness:
+            self.source.create()  # it heals with its next message
 
     def seconds_to_last_expiry(self):
         """By both clocks. No write expires more than five seconds on."""
@@ -219,10 +237,15 @@ class QilbeeWorld(World):
         ours, theirs = self.oracle.stored(), self.source.visible()
         if ours != theirs:
             return f"the mirror differs: {sorted(set(ours.items()) ^ set(theirs.items()))[:2]}"
-        # These can leave no trace of what was sent; docs/guarantees.md lists them.
-        if self.happened >= {"restore", "our restore"} or "scan forgotten" in self.happened:
+        if not self.receiver:
             return ""
-        cached = self.receiver and {key: record for key, (_, record) in self.receiver.cache.items()}
-        if self.receiver and cached != {key: json.loads(text) for key, text in theirs.items()}:
+        # These can leave no trace of what was sent; docs/guarantees.md lists them.
+        forgotten = "our restore" in self.happened and self.happened & {"restore", "scan forgotten", "clock back"}
+        if forgotten and not self.receiver.witness:
+            return ""
+        if self.receiver.faults and not self.happened >= {"our restore", "clock back"}:
+            return self.receiver.faults[0]
+        cached = {key: record for key, (_, record) in self.receiver.cache.items()}
+        if cached != {key: json.loads(text) for key, text in theirs.items()}:
             return f"the receiver differs: {sorted(cached.keys() ^ theirs.keys())[:3]}"
         return ""

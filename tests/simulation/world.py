@@ -11,6 +11,7 @@ from consumer.app import assembly
 from consumer.app.fleet import Fleet
 from consumer.base.runtime import forever, race
 from consumer.config import Config
+from consumer.delivery.commands import detach
 from consumer.engine.handle import Destination
 from consumer.engine.jobs.reconcile import reconcile
 from consumer.engine.jobs.resume import resume
@@ -54,6 +55,17 @@ class World:
         os.environ["SIMULATED_KEY"] = key
         shared = {"api_key_env": "SIMULATED_KEY", "handler": "tests.simulation.effects:apply"}
         self.config = Config(destination={"url": "unused"}, streams={self.name: stream | shared}, **sections)
+        self._older_share = self.random.choice([0, 0.3, 0.6])
+
+    def some_config(self):
+        """While faults last, a process may have an older config, which lacks the webhook or the handler."""
+        config = self.config
+        if self.faulty and self.random.random() < self._older_share:
+            config = config.model_copy(update={"webhooks": {}})
+        if self.faulty and self.random.random() < self._older_share / 2:
+            stream = config.stream(self.name).model_copy(update={"handler": None})
+            config = config.model_copy(update={"streams": {self.name: stream}})
+        return config
 
     def note(self, what):
         line = f"{self.loop.time():10.4f} {what}"
@@ -112,9 +124,10 @@ class World:
 
     async def _catch_up(self):
         def settled():
-            return self.oracle.progress().halt or self.in_step()
+            progress = self.oracle.progress()
+            return progress.halt or (progress.handler and not progress.fill and self.in_step())
 
-        if self.random.random() < 0.3:
+        if self.random.random() < 0.3 or "detach" in self.happened:  # only a start gives a webhook its cursor
             for worker in self.workers:
                 worker.kill()
             await self._until(self.start_worker(once=True).task.done, "run --once never ended")
@@ -153,7 +166,10 @@ class World:
         self.faulty, self.our_skew, self.server_skew = False, 0.0, max(0.0, self.server_skew)
         effects.failures_left = 0
         for machine in self.workers + self.commands:
-            machine.steps_to_live, machine.frozen_until = None, 0
+            machine.steps_to_live, machine.frozen_until, machine.skew = None, 0, 0
+        for worker in self.workers:
+            if worker.config is not self.config:
+                worker.kill()
 
     def events(self):
         return [
@@ -170,19 +186,21 @@ class World:
             (self.answer_halt, 4),
             (self.resume, 1),
             (self.verify, 2),
+            (self.detach, 1),
         ]
 
     def start_worker(self, once=False):
         async def work(destination, network):
             fleet = Fleet(destination, network, (), once=once)
             try:
-                await fleet.configure(self.config)
+                await fleet.configure(config)
                 await race(fleet.run(), fleet.caught_up() if once else forever())
             finally:
                 await fleet.stop()
 
+        config = self.some_config()
         machine = self._spawn(work, self.workers)
-        machine.leaving = once
+        machine.leaving, machine.config = once, config
         return machine
 
     def start_standby(self):
@@ -247,12 +265,26 @@ class World:
 
         self._command(checked)
 
+    def detach(self):
+        """The next worker that has it adds it again, as new."""
+
+        self.happened.add("detach")
+
+        async def job(stream):
+            await detach(stream.destination, await stream.stored(), self.random.choice(["handler", "cache"]), None)
+
+        self._command(job)
+
     def _command(self, job):
-        return self._spawn(lambda *parts: job(assembly.stream_of(self.config, self.name, *parts)), self.commands)
+        config = self.some_config()
+        return self._spawn(lambda *parts: job(assembly.stream_of(config, self.name, *parts)), self.commands)
 
     def _spawn(self, job, kind):
         machine, database = Machine(self), Database(self)
         machine.on_death = database.close
+        if self.faulty and self.random.random() < 0.05:
+            machine.skew = self.random.choice([-120, 20, 120])
+            self.happened.add("our clock")
 
         async def process():
             try:

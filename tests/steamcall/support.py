@@ -28,7 +28,7 @@ class SteamWorld(World):
         }
 
     def held(self):
-        rows = self.rows("SELECT refresh_id, state, outcome, history_available FROM refreshes")
+        rows = self.rows("SELECT refresh_id, state, outcome, history_available FROM unchecked_refreshes")
         return {key: (state, outcome, bool(available)) for key, state, outcome, available in rows}
 
     def served(self):

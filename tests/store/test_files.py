@@ -138,7 +138,7 @@ def test_an_older_build_refuses_a_newer_schema_even_while_it_runs(world):
 def test_a_reporting_command_creates_no_database(world):
     world.run("status")
     for command in ("diagnose", "verify", "reconcile", "resume"):
-        assert "`consumer run`" in world.run(command, "cache", code=1).err
+        assert "`consumer run --config" in world.run(command, "cache", code=1).err
     assert files(world) == []
 
 

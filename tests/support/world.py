@@ -78,7 +78,7 @@ class World:
         return self.destination.rows(query, params) if self.destination.exists() else []
 
     def mirror(self, stream=STREAM):
-        return dict(self.rows("SELECT record_id, record FROM memories WHERE stream = ?", [stream]))
+        return dict(self.rows("SELECT record_id, record FROM unchecked_memories WHERE stream = ?", [stream]))
 
     def state(self, stream=STREAM):
         """The state and the reason, from the view."""

@@ -80,8 +80,8 @@ async def find_obstacle(stream: Stream, row: StreamRow) -> tuple[Halt | Blocked 
         return blocked, False
     except Waiting as waiting:
         found = waiting
-    if row.state == State.BLOCKED and row.report.reason == Reason.OUTBOX_FULL and not isinstance(found, Halt):
-        return Blocked(Reason.OUTBOX_FULL, "The witness is sound, but a webhook's outbox is at its bound."), True
+    if row.state == State.BLOCKED and row.report.reason == Reason.HANDLER_MISSING and not isinstance(found, Halt):
+        return Blocked(Reason.HANDLER_MISSING, f"The worker lacks the handler {stream.progress.handler}."), True
     return found, True
 
 

@@ -1,6 +1,5 @@
 """Repairs a mirror, and moves the server's checkpoint to match. Each step is stored, so a kill loses none."""
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,11 @@ from consumer.engine.load import apply_listing, end_scan
 from consumer.engine.scan import Part
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
-from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt, Misconfigured
+from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
 from consumer.store import history
-from consumer.store.streams import Scanning, StreamRow
+from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
 STARTS_MAX = 3
@@ -48,10 +47,11 @@ async def plan(stream: Stream) -> Findings:
     return findings.saved
 
 
-async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()) -> dict[str, Any]:
+async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
     """Returns the history's entry for it. Repeated on a mirror that is right, it changes nothing."""
     backoff = stream.backoff()
-    require_effects(stream, await stream.stored(), without)
+    await stream.stored()
+    stream.require_handler()
     drifted = await drifted_since(stream, evidence)
     async with takeover(stream):
         found = await persist(partial(cause_of, stream), backoff)
@@ -60,7 +60,7 @@ async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()
             return last | {"already_done": True}
         if not stream.progress.halt:
             await stream.halt(found or Halt(Reason.RECONCILING, "An operator has begun a reconcile."))
-        await stream.write(partial(begin, evidence, found))
+        await stream.write(partial(begin, evidence, found, await persist(stream.source_millis, backoff)))
         for _ in range(STARTS_MAX):
             try:
                 await persist(partial(repair, stream), backoff)
@@ -69,15 +69,6 @@ async def reconcile(stream: Stream, evidence: str, without: Collection[str] = ()
                 refused = refusal.message
                 await stream.write(partial(Transaction.update_scan, resume=None, listed=False, command=None))
     raise ConsumerError(f"{refused} That happened {STARTS_MAX} times. Stop any restore or other worker, and try again.")
-
-
-def require_effects(stream: Stream, row: StreamRow, without: Collection[str]) -> None:
-    for name in row.report.effects:
-        if name not in (*stream.live.effects, *without):
-            raise Misconfigured(
-                f"The last worker on {stream.name} fed {name}, which this config lacks, so it would miss the "
-                f"corrections. Use that worker's config. If {name} is gone for good, add --without {name}."
-            )
 
 
 async def drifted_since(stream: Stream, evidence: str) -> bool:
@@ -105,13 +96,17 @@ async def last_entry(stream: Stream) -> dict[str, Any]:
     return entries[-1].detail if entries else {}
 
 
-def begin(evidence: str, found: Halt | None, transaction: Transaction) -> None:
-    now = transaction.progress
-    if now.halt is None or (now.scan and now.scan.purpose == "reconcile"):
+def begin(evidence: str, found: Halt | None, source_millis: int, transaction: Transaction) -> None:
+    now, forgetful = transaction.progress, bool(found and found.receivers_unknown)
+    if now.halt is None:
         return
-    full = now.halt.reason in FORGETFUL_HALTS or bool(found and found.receivers_unknown)
-    # A destination that was lost or restored has forgotten its epochs, but the clock has moved on.
-    epoch = max(now.epoch + 1, transaction.now_millis if full else 0)
+    if now.scan and now.scan.purpose == "reconcile":
+        if forgetful and now.scan.command is None:  # the destination was restored to the middle of one
+            transaction.update_scan(full=True)
+        return
+    full = forgetful or now.halt.reason in FORGETFUL_HALTS
+    # A destination that was lost or restored has forgotten its epochs, but the source's clock has moved on.
+    epoch = max(now.epoch + 1, source_millis if full else 0)
     scanning = Scanning("reconcile", epoch, evidence=evidence, cause=now.halt.reason, full=full, lost=now.point)
     transaction.update(scan=scanning, halt=replace(now.halt, needs_reconcile=True))
 

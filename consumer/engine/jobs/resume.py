@@ -16,6 +16,8 @@ from consumer.store.transaction import Transaction
 
 async def resume(stream: Stream) -> str | None:
     """Returns the reason that it cleared. Taking the stream also makes a blocked daemon try again."""
+    await stream.stored()
+    stream.require_handler()
     async with takeover(stream):
         halt, scan = stream.progress.halt, stream.progress.scan
         if scan and scan.purpose == "reconcile":

@@ -65,6 +65,11 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
         if await ServerChecks(source, network, results).run():
             await check_position()
 
+    def metadata_of(self, text: str) -> str:
+        from consumer.sources.qilbeedb.wire import parse
+
+        return parse(text).metadata_json
+
     def journal(self, settings: QilbeeStream, network: Network, key: Key | None) -> Journal:
         from consumer.sources.qilbeedb.journal import ScopeJournal
 

@@ -46,6 +46,7 @@ def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> St
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
         changes=[change for page in pages for change in page.changes],
+        at_millis=max((it.answer.evaluated_at_millis for page in pages for it in page.calls if it.answer), default=0),
     )
 
 

@@ -11,8 +11,9 @@ from psycopg.sql import Identifier
 from consumer.errors import Misconfigured, Retryable
 from consumer.store import Access, schema
 from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.migrations import migrate
+from consumer.store.postgres.editor import PostgresEditor, catch_up_sequences
 from consumer.store.postgres.errors import READ_ONLY, label_of, parsed, problem_of
-from consumer.store.postgres.schema import create_schema
 from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key
 
 CONNECTION_DEFAULTS: dict[str, Any] = {
@@ -80,7 +81,7 @@ class Postgres:
 
     def sizes(self) -> dict[str, int]:
         with self._sizing, self.read() as sql:  # however many scrape at once, they share a connection
-            names = [table.name for table in schema.TABLES]
+            names = list(schema.TABLES)
             query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
             return {"database": sql.rows(query, [names])[0][0]}
 
@@ -103,7 +104,7 @@ class Postgres:
         # Local settings only, so that they hold behind a pooler too.
         self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; {OWN_SETTINGS}"
         self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
-        with self._writing() if access == "create" else self.read() as sql:
+        with self.read() if access == "read" else self._writing() as sql:
             if access == "create":  # two daemons may start on an empty database at once
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
             if sql.rows(
@@ -111,11 +112,13 @@ class Postgres:
             ):
                 # Named in full, so that a missing privilege is reported as one.
                 sql.rows(f"SELECT 1 FROM {Identifier(self._schema, 'witness_schema').as_string()}")
-                schema.require_current(sql)
-            elif access == "create":
-                create_schema(sql, self._schema)
-            else:
+            elif access != "create":
                 raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
+            if access == "create":
+                migrate(PostgresEditor(sql, self._schema))
+            schema.require_current(sql)
+            if access != "read":
+                catch_up_sequences(sql)
 
     def _writing(self) -> contextlib.AbstractContextManager[Session]:
         begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s'; {SILENCE_LIMIT}"

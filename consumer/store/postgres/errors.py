@@ -49,6 +49,9 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
         return refused(f"{said} {READ_ONLY}")
     if isinstance(error, errors.InsufficientPrivilege):
         return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
+    if isinstance(error, errors.DependentObjectsStillExist):
+        detail = (error.diag.message_detail or "").partition("\n")[0]
+        return Misconfigured(f"{said} {detail}. Nothing has changed. Have that read a public view, and start again.")
     if isinstance(error, errors.UndefinedTable) and opened:
         return Retryable(f"{said} The mirror's tables are gone. Unless a restore is under way, restart the worker.")
     if isinstance(error, errors.DuplicateTable | errors.DuplicateFunction | errors.UndefinedTable):

@@ -11,21 +11,18 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from consumer.model import Db
+from consumer.store import views
 from consumer.store.guard import REFUSED, HandlerGuard
-from consumer.store.schema import VIEWS
 
 QUOTED = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
 PLACEHOLDER = re.compile(rf'{QUOTED}|"[^"]*"|\?', re.DOTALL)
-FORBIDDEN = re.compile(
-    rf"""^[\s;]*(?:
+FORBIDDEN = r"""^[\s;]*(?:
         begin|start|commit|end|abort|prepare\s+transaction|rollback(?!\s+(?:\w+\s+)?to\b)|set|reset|discard
         |(?:drop|alter)\s+(?:schema|owned)
         |(?:drop|alter|create\s+or\s+replace)\s+(?:view|table)\s+(?:if\s+exists\s+)?(?:[\w"]+\s*[.,]\s*)*"?
-            (?:{"|".join(VIEWS)})
+            (?:{views})
         |(?:drop|alter|create\s+(?:unique\s+|or\s+replace\s+|constraint\s+)*(?:index|trigger|rule))\b.*\bwitness_\w+
-    )\b""",
-    re.IGNORECASE | re.VERBOSE | re.DOTALL,
-)
+    )\b"""
 OUTAGES = ("08", "25P03", "40", "53", "55P03", "57P", "58")
 """SQLSTATEs of the connection, deadlocks, a full disk or memory, lock timeouts, shutdowns and I/O."""
 ABORTED = "The handler went on after a failed statement, which PostgreSQL cannot do. Use ON CONFLICT or a savepoint."
@@ -47,7 +44,8 @@ def numbered(statement: str) -> str:
 
 @functools.lru_cache(512)
 def forbidden(statement: str) -> bool:
-    return bool(FORBIDDEN.search(re.sub(QUOTED, " ", statement, flags=re.DOTALL)))
+    pattern, bare = FORBIDDEN.format(views="|".join(sorted(views.names()))), re.sub(QUOTED, " ", statement, flags=re.S)
+    return bool(re.search(pattern, bare, re.IGNORECASE | re.VERBOSE | re.DOTALL))
 
 
 class PostgresGuard(HandlerGuard):

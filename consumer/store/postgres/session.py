@@ -37,7 +37,13 @@ DIALECT = Dialect(
     json_text="({column}::json ->> '{field}')",
     json_flag="({column}::json ->> '{field}')::boolean",
     has_tag="r.tags::jsonb @> to_jsonb(?::text)",
-    contains="strpos({column}, ?) > 0",
+    json_quote="to_json({text})::text",
+    find="strpos({text}, {part})",
+    byte_size="octet_length({text})",
+    record_text="coalesce(r.text, substr(r.record, r.text_at::int, r.text_length::int)::json #>> '{}')",
+    of_stream="r.stream_id = ANY(ARRAY[s.id, s.id, s.id])",  # with no statistics, a plain = is expected to give one row
+    in_handler="current_setting('witness.guest', true) = 'on'",
+    fail="witness_fail({message})",
     skip_locked="FOR UPDATE SKIP LOCKED",
 )
 
@@ -73,9 +79,17 @@ class Session:
                 for row in rows:
                     copy.write_row(row)
 
-    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
-        indexed = [(*row, padded(words(f"{row[-2]} {row[-1] or ''}"))) for row in rows]
-        self.insert("witness_records", [*columns, "search_text"], indexed)
+    def texts(self, query: str, params: Sequence[Any]) -> list[str]:
+        return [text for (text,) in self.rows(query, params)]
+
+    def search_text(self, text: str, more_text: str) -> str:
+        return padded(words(f"{text} {more_text}"))
+
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
+        self.insert("witness_records", columns, list(rows))
+
+    def discard(self, table: str, through_id: int) -> None:
+        """Deleted rows would keep their space until the transaction ends."""
 
     def drop_records(self, keys: list[int]) -> None:
         self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])

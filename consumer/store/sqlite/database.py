@@ -12,7 +12,7 @@ from pathlib import Path
 from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.store import Access, schema
 from consumer.store.database import Lock, NoMirror, Sql
-from consumer.store.sqlite.session import APPLICATION_ID, Session, migrations
+from consumer.store.sqlite.session import APPLICATION_ID, Session
 
 BUSY_SECONDS = 30
 QUIET_SECONDS = 2
@@ -152,12 +152,15 @@ class Sqlite:
                 return True
             if sql.rows("PRAGMA application_id") != [(APPLICATION_ID,)]:
                 raise Misconfigured(f"{self.label} is another program's database. Give the mirror a file of its own.")
-            schema.require_current(sql)
+            (schema.require_known if self._access == "create" else schema.require_current)(sql)
         return False
 
     def _migrate(self) -> None:
+        from consumer.store.migrations import migrate
+        from consumer.store.sqlite.editor import SqliteEditor
+
         with self._writing() as connection:
-            migrations.apply(connection.db)
+            migrate(SqliteEditor(connection))
 
     def _set_lock(self, lock: Lock, operation: int) -> None:
         with self._turn if self._lock_file is None else contextlib.nullcontext():

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from consumer.model import Db
+from consumer.store import views
 from consumer.store.guard import REFUSED, HandlerGuard
-from consumer.store.schema import VIEWS
 
-OURS = ("witness_", "_sqlite_migrations")
 READS = {sqlite3.SQLITE_READ, sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION}
 NEVER = {sqlite3.SQLITE_TRANSACTION, sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH}
 # These change nothing. Full-text and R*Tree tables ask for the last two by themselves.
@@ -26,7 +25,7 @@ def authorize(action: int, first: str | None, second: str | None, *_: object) ->
         return sqlite3.SQLITE_OK if names[0] in PRAGMAS else sqlite3.SQLITE_DENY
     if action == sqlite3.SQLITE_UPDATE:  # its second name is a column's
         names = names[:1]
-    ours = any(name.startswith(OURS) or name in VIEWS for name in names)
+    ours = any(name.startswith("witness_") or name in views.names() for name in names)
     return sqlite3.SQLITE_DENY if ours or action in NEVER else sqlite3.SQLITE_OK
 
 
@@ -43,10 +42,13 @@ class SqliteGuard(HandlerGuard):
         # A savepoint flushes the search index. Left to a statement of the handler's, that write would be denied.
         self._connection.execute("SAVEPOINT witness_flush")
         self._connection.execute("RELEASE witness_flush")
+        self._connection.execute("UPDATE witness_schema SET in_handler = 1")  # for the views; it is never committed
         self._connection.set_authorizer(authorize)
 
     def _unguard(self) -> None:
         self._connection.set_authorizer(None)
+        if self._connection.in_transaction:
+            self._connection.execute("UPDATE witness_schema SET in_handler = 0")
 
     def _run(self, sql: str, params: Sequence[Any]) -> list[tuple[Any, ...]]:
         self._check()  # outside a transaction, the statement would commit by itself

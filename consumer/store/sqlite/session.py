@@ -1,4 +1,4 @@
-"""SQLite's schema, and an open transaction on it."""
+"""An open SQLite transaction."""
 
 import contextlib
 import sqlite3
@@ -10,48 +10,31 @@ import msgspec
 import sqlite_utils
 
 from consumer.model import Db
-from consumer.store import schema
 from consumer.store.database import Dialect, Lock, Match
 from consumer.store.sqlite.guard import handler_db
 from consumer.store.words import search_text
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
 ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that the prepared statements are reused
-INDEXED = "coalesce(search_text, text || coalesce(' ' || more_text, ''))"
+RECORD_TEXT = "coalesce(r.text, json_extract(substr(r.record, r.text_at, r.text_length), '$'))"
+INDEXED = f"coalesce(r.search_text, {RECORD_TEXT} || coalesce(' ' || r.more_text, ''))"
 DIALECT = Dialect(
     now_millis="round((julianday('now') - 2440587.5) * 86400000)",
     timestamp="strftime('%Y-%m-%dT%H:%M:%fZ', {millis} / 1000.0, 'unixepoch')",
     json_text="json_extract({column}, '$.{field}')",
     json_flag="json_extract({column}, '$.{field}')",
     has_tag="EXISTS (SELECT 1 FROM json_each(r.tags) WHERE value = ?)",
-    contains="instr({column}, ?) > 0",
+    json_quote="json_quote({text})",
+    find="instr({text}, {part})",
+    byte_size="length(CAST({text} AS BLOB))",
+    record_text=RECORD_TEXT,
+    of_stream="r.stream_id = s.id",
+    in_handler="(SELECT in_handler FROM witness_schema) = 1",
+    fail="json_extract('{{}}', {message})",  # only a trigger may RAISE, but the error for a bad path quotes it
     skip_locked="",
     # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
     all_rows="json_group_array(json_array({columns}))",
 )
-
-migrations = sqlite_utils.Migrations("witness-consumer")
-
-
-def storage(table: schema.Table) -> str:
-    """Short rows live in their key's tree, which saves a page for each that is read or written."""
-    return " WITHOUT ROWID" if table.name in ("witness_unsettled", "witness_links", "witness_seen") else ""
-
-
-@migrations()
-def initial(db: sqlite_utils.Database) -> None:
-    types = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
-    for table in schema.TABLES:
-        columns = {name: types[kind] for name, kind in table.typed_columns().items()}
-        db.execute(db.create_table_sql(table.name, columns, pk=table.key).rstrip("; \n") + storage(table))
-        for statement in table.index_statements():
-            db.execute(statement)
-    db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
-    db.execute("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)")
-    for name, query in schema.views(DIALECT).items():
-        db.create_view(name, query)
-    db.table("witness_schema").insert({"version": 1})
-    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
 
 
 def statement_parts(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
@@ -87,19 +70,32 @@ class Session:
             places = ",".join([f"({','.join('?' * len(names))})"] * len(part))
             self.db.execute(f"INSERT OR FAIL INTO {table} ({', '.join(names)}) VALUES {places}", values)
 
-    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]]) -> None:
-        [(last,)] = self.rows("SELECT coalesce(max(id), 0) FROM witness_records")
-        self.insert("witness_records", [*columns, "search_text"], ((*r, search_text(r[-2], r[-1])) for r in rows))
+    def texts(self, query: str, params: Sequence[Any]) -> list[str]:
+        [(joined,)] = self.rows(f"SELECT group_concat(record, char(30)) FROM ({query})", params)
+        return str(joined).split("\x1e") if joined else []
+
+    def search_text(self, text: str, more_text: str) -> str | None:
+        return search_text(text, more_text)
+
+    def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
+        self.insert("witness_records", columns, rows)
+        self.index_records(ids)
+
+    def index_records(self, ids: range) -> None:
         self.run(
-            f"INSERT INTO witness_search (rowid, words) SELECT id, {INDEXED} FROM witness_records WHERE id > ?",
-            [last],
+            f"""INSERT INTO witness_search (rowid, words)
+            SELECT id, {INDEXED} FROM witness_records r WHERE id >= ? AND id < ?""",
+            [ids.start, ids.stop],
         )
+
+    def discard(self, table: str, through_id: int) -> None:
+        self.run(f"DELETE FROM {table} WHERE id <= ?", [through_id])
 
     def drop_records(self, keys: list[int]) -> None:
         self.dropped_records = True
         self.run(
             f"""INSERT INTO witness_search (witness_search, rowid, words)
-            SELECT 'delete', id, {INDEXED} FROM witness_records WHERE id = ANY(?) ORDER BY id""",
+            SELECT 'delete', id, {INDEXED} FROM witness_records r WHERE id = ANY(?) ORDER BY id""",
             [keys],
         )
         self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])

@@ -1,0 +1,48 @@
+"""Changes to the schema on SQLite."""
+
+from consumer.store.database import Sql
+from consumer.store.migrations.tables import Table
+from consumer.store.sqlite.session import APPLICATION_ID, Session
+
+TYPES = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
+
+
+class SqliteEditor:
+    def __init__(self, session: Session) -> None:
+        self.sql: Sql = session
+        self._session, self._db = session, session.db
+
+    def names(self) -> set[str]:
+        return {name for (name,) in self.sql.rows("SELECT lower(name) FROM sqlite_master")}
+
+    def initialise(self) -> None:
+        self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+    def create_table(self, table: Table) -> None:
+        columns = {name: TYPES[kind] for name, kind in table.typed_columns().items()}
+        statement = self._db.create_table_sql(table.name, columns, pk=table.key).rstrip("; \n")
+        self._db.execute(statement + (" WITHOUT ROWID" if table.clustered else ""))
+
+    def add_column(self, table: str, column: str, kind: str) -> None:
+        self._db.table(table).add_column(column, TYPES[kind])
+
+    def rename_table(self, table: str, name: str) -> None:
+        """The legacy way leaves users' views and triggers as they are written."""
+        self._db.execute("PRAGMA legacy_alter_table = ON")
+        self._db.rename_table(table, name)
+        self._db.execute("PRAGMA legacy_alter_table = OFF")
+
+    def create_search_index(self) -> None:
+        self._db.execute("DROP TABLE IF EXISTS witness_search")
+        self._db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
+        self._db.execute(
+            "INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)"
+        )
+        self._session.index_records(range(2**63 - 1))
+
+    def put_view(self, name: str, query: str) -> None:
+        self._db.execute(f"DROP VIEW IF EXISTS {name}")
+        self._db.execute(f"CREATE VIEW {name} AS {query}")
+
+    def copy_grants(self, name: str, models: list[str]) -> None:
+        """Whoever may read the file reads all of it."""

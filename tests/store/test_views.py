@@ -1,0 +1,100 @@
+"""The views refuse what the reader refuses."""
+
+import json
+import sqlite3
+
+import psycopg
+import pytest
+
+from consumer.store.columns import jsonb_safe
+from tests.commands.support import blocks, halted, sections, steamcall_stream
+from tests.effects.support import use_handler
+from tests.engine.support import loaded
+
+pytestmark = pytest.mark.both
+REFUSALS = (sqlite3.OperationalError, psycopg.Error)
+
+
+@pytest.fixture
+def one_halted(world):
+    """`cache` is halted, and `other` has three sound records."""
+    world.add_stream("other", "porter")
+    world.qilbee.partition(agent_id="porter").write(3, "creates")
+    halted(world)
+    return world
+
+
+def first_line(world, query):
+    with pytest.raises(REFUSALS) as raised:
+        world.rows(query)
+    return str(raised.value).splitlines()[0]
+
+
+def test_only_a_query_that_reaches_a_halted_stream_fails(one_halted):
+    world = one_halted
+    for query in ("count(*) FROM memories", "content FROM memories WHERE stream = 'cache' LIMIT 1"):
+        said = first_line(world, f"SELECT {query}")
+        assert "cache" in said and "history_incompatible" in said and "`consumer status`" in said
+    [documented] = blocks(sections("reading.md")["Plain SQL"], "sql")
+    for _ in ("without statistics", "with them"):
+        for condition in ("= 'other'", "IN ('other', 'x')", "LIKE 'oth%'", "<> 'cache'"):
+            for rest in ("", "AND record_id > '' ORDER BY record_id LIMIT 9"):
+                assert len(world.rows(f"SELECT content FROM memories WHERE stream {condition} {rest}")) == 3
+        assert world.rows(documented, [0]) == []
+        assert len(world.rows(documented.replace("'cache'", "'other'"), [0])) == 3
+        world.rows("ANALYZE")
+    states = "SELECT DISTINCT stream, stream_state FROM unchecked_memories ORDER BY 1"
+    assert world.rows(states) == [("cache", "halted"), ("other", "stopped")]
+
+
+def test_a_handler_may_read_every_stream(one_halted):
+    world = one_halted
+    use_handler(world, 'assert db.execute("SELECT count(*) FROM memories").fetchone()[0] > 30')
+    world.config["streams"]["other"]["handler"] = world.stream.pop("handler")
+    world.qilbee.partition(agent_id="porter").create()
+    assert not world.once(code=3).logs("handler_failed") and len(world.mirror("other")) == 4
+    assert "cache" in first_line(world, "SELECT count(*) FROM memories")
+
+
+def test_a_blocked_stream_is_refused_in_refreshes_too(world):
+    with steamcall_stream(world):
+        world.once()
+        world.use_key("unknown")
+        world.once(code=4)
+    assert "cache is blocked (unauthorized)" in first_line(world, "SELECT * FROM refreshes")
+    assert world.rows("SELECT DISTINCT stream_state FROM unchecked_refreshes") == [("blocked",)]
+
+
+def test_memories_show_their_scope_and_metadata_that_jsonb_accepts(world):
+    world.stream["scope"] |= {"visibility": "private", "mission_id": "audit"}
+    source = world.qilbee.partition(visibility="private", mission_id="audit")
+    source.create('He said "tea"\n東', metadata={"note": "a\0b \\u0000", "n": 1})
+    source.create("a\0b")
+    world.once()
+    metadata = "metadata" if world.destination.kind == "sqlite" else "metadata::jsonb::text"
+    rows = world.rows(f"SELECT content, {metadata}, project_id, agent_id, mission_id, visibility FROM memories")
+    assert {row[0]: json.loads(row[1]) for row in rows} == {
+        'He said "tea"\n東': {"note": "a\ufffdb \\u0000", "n": 1},
+        "a\ufffdb": {},
+    }
+    assert {row[2:] for row in rows} == {("shop", "clerk", "audit", "private")}
+
+
+def test_odd_metadata_is_made_safe(destination):
+    odd = [r'{"\ud800": "\ud83d\ude00 \udc00"}', '{"n": 1e999999, "id": "1e99999"}', "[" * 30_000 + "]" * 30_000]
+    safe = [jsonb_safe(text) for text in odd]
+    assert [json.loads(text) for text in safe] == [{"\ufffd": "😀 \ufffd"}, {"n": None, "id": "1e99999"}, None]
+    if destination.kind == "postgres":
+        assert all(destination.rows("SELECT ?::jsonb::text", [text]) for text in safe)
+
+
+def test_changes_lists_each_records_latest_entry_in_order(world):
+    ids = loaded(world, 3)
+    for change, record_id in ((world.source.delete, ids[0]), (world.source.update, ids[1])):
+        change(record_id)
+        world.once()
+    assert world.rows("SELECT record_id, action, reason FROM changes WHERE stream = 'cache' ORDER BY position") == [
+        (ids[2], "put", None),
+        (ids[0], "removal", "deleted"),
+        (ids[1], "put", None),
+    ]
