@@ -65,9 +65,11 @@ def unverified(streams: Iterable[Status], now: float, started: float) -> Iterato
 
 def undelivered(queues: Iterable["Queue"], now: float) -> Iterator[Problem]:
     for queue in queues:
-        if queue.oldest_millis and (seconds := now - queue.oldest_millis / 1000) >= UNDELIVERED_SECONDS:
-            cause = f"Records waiting: {queue.records:,}. The oldest message has waited {duration(seconds)}."
-            step = "run `consumer outbox` to see why, and bring the receiver back"
+        seconds = max(0, now - queue.oldest_millis / 1000) if queue.oldest_millis else 0
+        if (queue.error and queue.messages) or seconds >= UNDELIVERED_SECONDS:
+            waiting = f"Records waiting: {queue.records:,}. The oldest message has waited {duration(seconds)}."
+            cause = f"{queue.error} {waiting}" if queue.error else waiting
+            step = "run `consumer outbox` to see what waits, and bring the receiver back"
             yield Problem(queue.stream, f"not delivering to {queue.webhook}", cause, step, "outbox-stuck")
 
 

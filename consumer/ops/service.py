@@ -58,8 +58,13 @@ class Ops:
         return answer._replace(headers=[*answer.headers, ("Cache-Control", "no-store")])
 
     def _status(self) -> Outgoing:
-        body = json.dumps({"streams": completed_json(statuses(self._worker.live_statuses()))}, indent=2) + "\n"
-        return Outgoing(200, body.encode(), "application/json")
+        failing = [
+            {"stream": queue.stream, "webhook": queue.webhook, "state": "retrying", "reason": queue.error}
+            for queue in self._worker.queues()
+            if queue.error and queue.messages
+        ]
+        found = completed_json({"streams": statuses(self._worker.live_statuses()), "webhooks": failing})
+        return Outgoing(200, (json.dumps(found, indent=2) + "\n").encode(), "application/json")
 
     def _page(self) -> Outgoing:
         worker, now = self._worker, self._runtime.now()

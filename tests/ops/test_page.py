@@ -14,6 +14,7 @@ from consumer.ops.status import status, trouble_first
 from consumer.reasons import explain
 from consumer.store.streams import Progress, Report
 from tests.deploy.monitoring import alert_rules
+from tests.effects.support import Hook
 from tests.ops.browser import browse
 from tests.ops.support import commands, following, lose_history
 from tests.support import eventually, free_port
@@ -97,6 +98,20 @@ def test_a_halt_shows_its_cause(world):
     lose_history(world)
     html = eventually(lambda: (text := world.get("/")[1]) and "The stream is halted" in text and text)
     assert world.status()["message"].partition(" Next:")[0] in unescape(html)
+
+
+def test_a_dead_webhook_shows_with_its_cause_on_the_page_and_in_both_statuses_until_it_is_back(world):
+    with contextlib.closing(Hook(world)) as hook:
+        hook.fail(502)
+        following(world)
+        html = eventually(lambda: (text := world.get("/")[1]) and "Records waiting: 20." in text and text)
+        assert texts(html, "h1") == ["The stream is not delivering to indexer"]
+        assert "502" in texts(html, "section")[0]
+        [failing] = json.loads(world.get("/status")[1])["webhooks"]
+        assert world.run("status", "--json").json()["webhooks"] == [failing]
+        hook.recover()
+        world.run("outbox", "retry")
+        eventually(lambda: "The stream is following" in world.get("/")[1])
 
 
 def test_of_500_streams_the_halted_come_first_and_share_one_card():

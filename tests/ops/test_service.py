@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from consumer.config.settings import Ops
-from consumer.delivery.dispatcher import Queue
+from consumer.delivery.waiting import Queue
 from consumer.engine.live import LiveStatus
 from consumer.net.listener import Outgoing
 from consumer.ops import metrics
