@@ -6,6 +6,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from consumer.app import assembly
 from consumer.base.files import new_file, require_absent
+from consumer.base.location import mistake_in
 from consumer.base.runtime import Threads
 from consumer.base.text import UNPRINTABLE
 from consumer.cli import first_config
@@ -108,6 +109,8 @@ def by_name(option: str, pairs: tuple[str, ...], kind: type[str | Path]) -> Tabl
 def require_usable(name: str | None, destination: str) -> None:
     if not destination.strip() or UNPRINTABLE.search(destination):
         raise Misconfigured("--destination must be the path of a SQLite file, or a postgresql:// URL.")
+    if mistake := mistake_in(destination):
+        raise Misconfigured(mistake)
     try:
         TypeAdapter(values.Name | None).validate_python(name)
     except ValidationError as error:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from consumer.base.location import is_postgres, mistake_in
 from consumer.base.secrets import read_secret
 from consumer.base.text import listed
 from consumer.config import headers as extra_headers
@@ -198,11 +199,9 @@ class Config(BaseSettings):
     def destination_url(self) -> str:
         """A PostgreSQL URL, which may hold a password, or the path of a SQLite file."""
         url = self.destination.url or read_secret("destination URL", self.destination.url_file)
-        if url.startswith(("postgresql://", "postgres://")):
-            return url
-        if "://" in url or "password=" in url or "\0" in url:
-            raise Misconfigured("The destination must be the path of a SQLite file, or a postgresql:// URL.")
-        return str(self.folder / Path(url).expanduser())
+        if mistake := mistake_in(url):
+            raise Misconfigured(mistake)
+        return url if is_postgres(url) else str(self.folder / Path(url).expanduser())
 
     def webhooks_of(self, name: str) -> dict[str, WebhookSettings]:
         """A stream with a private scope reaches only the webhooks that name it."""

@@ -1,4 +1,4 @@
-"""Checks a set-up. It writes nothing, to the server or to the destination."""
+"""Checks a set-up. It changes nothing, on the server or in the destination."""
 
 import asyncio
 import contextlib

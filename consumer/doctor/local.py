@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from consumer.app import assembly
+from consumer.base.location import is_postgres
 from consumer.config import Config
 from consumer.delivery.handler import handler_of
 from consumer.delivery.waiting import obstacles
@@ -29,7 +30,7 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
     """Returns it, open for reading, if it holds a mirror."""
     with results.checking("destination"):
         url = config.destination_url()
-        if "://" not in url:
+        if not is_postgres(url):
             require_writable(Path(url))
             check_disk(results, Path(url))
         elif offline:
@@ -38,7 +39,7 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
         else:
             results.skip("disk", "The free space of PostgreSQL cannot be seen from here.")
         try:
-            database = database_of(config, "read")
+            database = database_of(config, "check")
         except NoMirror:
             results.passed("destination", "It holds no mirror yet; `consumer run` creates one.")
             return None

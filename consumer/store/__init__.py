@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from consumer.base.location import is_postgres
 from consumer.errors import Misconfigured
 from consumer.store.database import Database
 
 if TYPE_CHECKING:  # a reader needs no config
     from consumer.config import Config
 
-Access = Literal["read", "write", "create"]
+Access = Literal["read", "check", "write", "create"]
 
 
 def database_of(config: "Config", access: Access) -> Database:
@@ -16,13 +17,16 @@ def database_of(config: "Config", access: Access) -> Database:
 
 
 def open_database(url: str, access: Access, schema: str | None = None) -> Database:
-    """Only "create" makes or migrates the schema. Each driver is imported only when it is used."""
-    if not url.startswith(("postgresql://", "postgres://")):
+    """Only "create" makes or migrates the schema. "check" is "read", but fails where PostgreSQL would refuse "create".
+
+    Each driver is imported only when it is used.
+    """
+    if not is_postgres(url):
         from consumer.store.sqlite.database import Sqlite
 
         if schema:
             raise Misconfigured("destination.schema is for PostgreSQL only. Remove it.")
-        return Sqlite(url, access)
+        return Sqlite(url, "read" if access == "check" else access)
     try:
         from consumer.store.postgres.database import Postgres
     except ImportError:

@@ -13,6 +13,11 @@ POSITION = f"{{id}} & {2**POSITION_BITS - 1}"
 """The id of a row or a mark is its stream's id, then its position. So one key gives the log's order, and search's."""
 STREAMS_MAX = 2 ** (63 - POSITION_BITS) - 1
 
+UNFORESEEN = (
+    "That transaction changed nothing. If someone has altered the witness_* tables, undo it or restore a backup. "
+    "Otherwise report this as a bug."
+)
+
 
 class NoMirror(ConsumerError):
     """Nothing has been stored at the destination yet."""

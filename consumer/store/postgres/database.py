@@ -12,6 +12,7 @@ from consumer.errors import Misconfigured, Retryable
 from consumer.store import Access, schema
 from consumer.store.database import Lock, NoMirror, Sql
 from consumer.store.migrations import migrate
+from consumer.store.postgres import preflight
 from consumer.store.postgres.editor import PostgresEditor, catch_up_sequences
 from consumer.store.postgres.errors import READ_ONLY, label_of, parsed, problem_of
 from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key
@@ -105,19 +106,23 @@ class Postgres:
         self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; {OWN_SETTINGS}"
         self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
         with self.read() if access == "read" else self._writing() as sql:
-            if access == "create":  # two daemons may start on an empty database at once
+            if access in ("create", "check"):  # two daemons may start on an empty database at once
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
+            if access == "check":
+                preflight.try_migration(sql, self._schema)
             if sql.rows(
                 "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'witness_schema'", [self._schema]
             ):
                 # Named in full, so that a missing privilege is reported as one.
                 sql.rows(f"SELECT 1 FROM {Identifier(self._schema, 'witness_schema').as_string()}")
+                if access != "read":
+                    preflight.require_writable(sql, self._schema)
             elif access != "create":
                 raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
             if access == "create":
                 migrate(PostgresEditor(sql, self._schema))
             schema.require_current(sql)
-            if access != "read":
+            if access in ("write", "create"):
                 catch_up_sequences(sql)
 
     def _writing(self) -> contextlib.AbstractContextManager[Session]:
@@ -191,6 +196,4 @@ class Postgres:
         try:
             yield
         except psycopg.Error as error:
-            if problem := problem_of(error, self._parameters, opened=self._opened):
-                raise problem from None
-            raise
+            raise problem_of(error, self._parameters, opened=self._opened) from None

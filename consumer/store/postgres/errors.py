@@ -8,6 +8,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from consumer.errors import ConsumerError, Misconfigured, Retryable
+from consumer.store.database import UNFORESEEN
 
 # A failure to connect carries no error code, so only its words tell a refusal from an outage.
 REFUSALS = (
@@ -21,7 +22,7 @@ def parsed(url: str) -> dict[str, Any]:
     """The driver's own complaints about a URL would quote parts of it."""
     malformed = Misconfigured(
         "The PostgreSQL URL is malformed. Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
-        "and percent-encode any punctuation in the password."
+        "and percent-encode any punctuation in the password. Or write host=HOST dbname=DATABASE user=USER."
     )
     try:
         parameters = conninfo_to_dict(url)
@@ -37,7 +38,7 @@ def label_of(parameters: Mapping[str, Any]) -> str:
     return f"PostgreSQL at {parameters.get('host', 'its local socket')}"
 
 
-def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: bool) -> ConsumerError | None:
+def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: bool) -> ConsumerError:
     """Once the mirror has been `opened` the set-up was right, so a refusal may be a failover or a restore."""
     text = error.diag.message_primary or str(error)
     refusal = next((line for line in text.splitlines() if any(word in line for word in REFUSALS)), None)
@@ -60,4 +61,4 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
         return refused(f"{said} Check the user, the password, the database and the options in the destination's URL.")
     if isinstance(error, psycopg.OperationalError | psycopg.InternalError):
         return Retryable(said)
-    return None
+    return ConsumerError(f"{said} {UNFORESEEN}")

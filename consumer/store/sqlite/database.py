@@ -11,7 +11,7 @@ from pathlib import Path
 
 from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.store import Access, schema
-from consumer.store.database import Lock, NoMirror, Sql
+from consumer.store.database import UNFORESEEN, Lock, NoMirror, Sql
 from consumer.store.sqlite.session import APPLICATION_ID, Session
 
 BUSY_SECONDS = 30
@@ -37,8 +37,13 @@ class Sqlite:
         self._writer: Session | None = None
         self._readers: list[Session] = []
         self._lock_file: int | None = None
-        if access != "create" and not os.path.exists(path):
-            raise NoMirror(f"There is no mirror at {path} yet. Start one with `consumer run`.")
+        try:
+            self._path.stat()
+        except FileNotFoundError:
+            if access != "create":
+                raise NoMirror(f"There is no mirror at {path} yet. Start one with `consumer run`.") from None
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
         with self._translated():
             if access != "read":
                 self._prepare_file()
@@ -185,7 +190,7 @@ class Sqlite:
     def _translated(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.DatabaseError as error:
+        except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
                 raise Misconfigured(
@@ -198,7 +203,7 @@ class Sqlite:
                 raise Retryable(f"{self.label} is busy: another program holds its write lock.") from None
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise Retryable(f"{self.label}: {error}. Check the disk and its free space.") from None
-            raise
+            raise ConsumerError(f"{self.label}: {error}. {UNFORESEEN}") from None
 
 
 def empty_wal(writer: Session) -> None:
