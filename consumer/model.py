@@ -84,6 +84,13 @@ class StoredRow(NamedTuple):
     evidence: str | None = None
 
 
+class StoredMark(NamedTuple):
+    """What is left of a removed row."""
+
+    reason: str
+    evidence: str | None
+
+
 class Gap(Struct, frozen=True):
     """A period that the source's history does not cover. An unknown end is None."""
 

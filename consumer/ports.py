@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from consumer.base.secrets import Key
-from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredRow, Verdict, Witness
+from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredMark, StoredRow, Verdict, Witness
 
 T = TypeVar("T")
 
@@ -52,6 +52,7 @@ class Lookup(Protocol):
     """One stream's rows, in one snapshot. An id with nothing stored is absent from an answer."""
 
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]: ...
+    def marks(self, ids: Collection[str]) -> dict[str, StoredMark]: ...
     def texts(self, ids: Collection[str]) -> dict[str, str]: ...
     def notes(self, ids: Collection[str]) -> dict[str, str]: ...
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due: ...

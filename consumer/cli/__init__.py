@@ -15,10 +15,11 @@ COMMANDS = {
     "status": "Show each stream's state, from the destination alone.",
     "diagnose": "Compare a stream's witness with the server, and say what to do.",
     "reconcile": "Preview or apply the repair of a mirror.",
+    "put-back": "Write back to the source what a restore lost.",
     "resume": "Clear a halt whose cause is gone.",
     "verify": "Compare a mirror with the server by content.",
     "audit": "Walk the links of a stream's journal.",
-    "history": "List halts and repairs; export or prune the displaced rows.",
+    "history": "List halts and repairs; export or prune the rows that they kept.",
     "search": "Search a mirror's records.",
     "init": "Write a config from a URL and a key.",
     "doctor": "Check a set-up, and say how to fix it.",
@@ -49,7 +50,8 @@ class Commands(click.Group):
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         # httpx would load its own command line, with rich and pygments: 35 ms and 5 MB that we never use.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-        command: click.Command = getattr(import_module(f"consumer.cli.{cmd_name}"), cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(import_module(f"consumer.cli.{name}"), name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

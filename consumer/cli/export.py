@@ -6,16 +6,23 @@ from collections.abc import Callable
 from typing import IO
 
 from consumer.base.text import UNPRINTABLE, timestamp
-from consumer.store import history
+from consumer.store import kept
 from consumer.store.database import Database, Sql
 
 
 def export(sql: Sql, stream: str, stream_id: int, file: IO[str], on_row: Callable[[int], None]) -> int:
     """Returns the number of lines. Each `record` is the stored text, so its numbers stay exact."""
     lines = 0
-    for lines, row in enumerate(history.displaced(sql, stream_id), 1):
-        head = {"stream": stream, "record_id": row.record_id, "action": row.action, "epoch": row.epoch}
-        head["displaced_at"] = timestamp(row.at_millis)
+    for lines, row in enumerate(kept.every(sql, stream_id), 1):
+        head: dict[str, object] = {
+            "stream": stream,
+            "record_id": row.record_id,
+            "action": row.action,
+            "epoch": row.epoch,
+        }
+        written_at = row.loss.written_at_millis
+        head |= {"cause": row.loss.cause, "displaced_at": timestamp(row.at_millis)}
+        head |= {"written_at": timestamp(written_at) if written_at else None, "new_record_id": row.new_id}
         file.write(f'{json.dumps(head)[:-1]}, "record": {UNPRINTABLE.sub(respelt, row.record or "null")}}}\n')
         on_row(lines)
     return lines
@@ -26,12 +33,12 @@ def respelt(found: re.Match[str]) -> str:
     return " " if found[0] in "\t\r\n" else f"\\u{ord(found[0]):04x}"
 
 
-def prune(database: Database, stream_id: int, mark: history.Mark) -> int:
+def prune(database: Database, stream_id: int, mark: kept.Mark, record_id: str | None) -> int:
     """In small transactions, so that a worker keeps writing."""
     pruned = 0
     while True:
         with database.write() as sql:
-            deleted = history.prune(sql, stream_id, mark)
+            deleted = kept.prune(sql, stream_id, mark, record_id)
         if not deleted:
             return pruned
         pruned += deleted

@@ -61,6 +61,7 @@ def on_stream(
     *,
     access: Access = "read",
     label: str = "",
+    handler: bool = True,
 ) -> T:
     """With a `label`, a terminal shows the progress of the job's scan."""
     config.stream(name)
@@ -68,7 +69,7 @@ def on_stream(
     async def prepared(runtime: Threads) -> T:
         with contextlib.closing(database_of(config, access)) as database:
             destination, network = Destination(runtime, database), assembly.network_on(runtime)
-            stream = assembly.stream_of(config, name, destination, network, handler=access != "read")
+            stream = assembly.stream_of(config, name, destination, network, handler=handler and access != "read")
             with progress_bar(label) if label else contextlib.nullcontext(stream.on_scan) as stream.on_scan:
                 return await job(stream)
 

@@ -13,7 +13,26 @@ from consumer.errors import ConsumerError
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(completed_json(value), indent=2))
+    """An iterator inside it is printed as a list, an item at a time, so it may be of any length."""
+    sys.stdout.writelines(json_pieces(completed_json(value), "\n"))
+    click.echo()
+
+
+def json_pieces(value: object, newline: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        opening, closing, items = "{", "}", ((f"{json.dumps(str(name))}: ", item) for name, item in value.items())
+    elif isinstance(value, list | tuple | Iterator):
+        opening, closing, items = "[", "]", (("", item) for item in value)
+    else:
+        yield json.dumps(value)
+        return
+    comma = ""
+    yield opening
+    for name, item in items:
+        yield f"{comma}{newline}  {name}"
+        yield from json_pieces(item, newline + "  ")
+        comma = ","
+    yield newline + closing if comma else closing
 
 
 def say(text: str = "", *, colour: str | None = None) -> None:

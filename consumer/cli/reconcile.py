@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from consumer.cli.findings import counts, differences, print_samples
+from consumer.cli.findings import counts, differences, print_causes, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_error, print_json, say
@@ -34,7 +34,7 @@ def reconcile(
     evidence: str | None,
     as_json: bool,
 ) -> None:
-    """Make a mirror equal to its source, keeping every row that this removes or overwrites.
+    """Make a mirror equal to its source, keeping each row that the source has lost.
 
     It is safe beside a running worker. If it is interrupted, the same command finishes the job.
 
@@ -80,7 +80,7 @@ def checked(evidence: str | None) -> str:
 
 def one(config: Config, name: str, evidence: str | None, quiet: bool) -> dict[str, Any]:
     if evidence is None:
-        result = on_stream(config, name, engine.plan, label=f"Comparing {name}").as_json()
+        result = on_stream(config, name, engine.plan, label=f"Comparing {name}")
     else:
         job = partial(engine.reconcile, evidence=evidence)
         result = on_stream(config, name, job, access="write", label=f"Reconciling {name}")
@@ -92,6 +92,7 @@ def one(config: Config, name: str, evidence: str | None, quiet: bool) -> dict[st
 def print_plan(name: str, plan: dict[str, Any]) -> None:
     say(f"Plan for {name}: {differences(plan)}.")
     print_samples(plan)
+    print_causes(plan["causes"], "It would keep")
     say(f"Nothing has changed. To apply it, {OWN_EVIDENCE}: `consumer reconcile {name} --apply --evidence REF`")
 
 
@@ -100,4 +101,4 @@ def print_outcome(name: str, done: dict[str, Any]) -> None:
         say(f"{name} was already reconciled with this evidence and still matches the server, so nothing changed.")
     say(f"Reconciled {name} into epoch {done['epoch']}: {counts(done)}.", colour="green")
     say(f"A running worker carries on by itself. To prove the result: `consumer verify {name}`")
-    say(f"Every displaced row is kept: `consumer history {name} --export lost.jsonl`")
+    print_causes(done.get("causes", {}), "It kept", name)

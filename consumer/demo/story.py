@@ -1,12 +1,15 @@
 """The story. Each figure in it is read from the run, and each claim is checked before it is made."""
 
 import json
+from collections import Counter
+from collections.abc import Mapping
 from typing import Protocol
 
 from consumer.demo.stage import STREAM, Stage, staged
 from consumer.errors import ConsumerError, Halt
 
 REFUND = "Refund approved for order POL-358"
+WRITES_SINCE = 400
 
 
 class Narrator(Protocol):
@@ -19,6 +22,7 @@ class Narrator(Protocol):
 class Story:
     def __init__(self, stage: Stage, narrator: Narrator) -> None:
         self._stage, self._source, self._say = stage, stage.source, narrator
+        self._before_restore: Counter[str] = Counter()
 
     def load(self) -> None:
         self._say.chapter("A worker mirrors a source")
@@ -49,10 +53,11 @@ class Story:
         for _ in range(3):
             source.write(100, "mixed")
             stage.until_in_step()
+        self._before_restore = contents(source.visible())
         self._say.tell(f"A backup is taken at position {backed_up:,}. The worker follows on to {source.tip:,}.")
         with stage.qilbee.lock:
             stage.qilbee.restore(backup)
-            source.write(400, "mixed")
+            source.write(WRITES_SINCE, "creates")
         stage.server.drop_connections()
         self._say.tell(f"The server goes back to the backup, and new writes take it to {source.tip:,}.")
         stage.until(lambda: stage.state() == "halted", "halt")
@@ -82,10 +87,15 @@ class Story:
             raise ConsumerError("The export lacks a write that the restore took away.")
         self._say.prove(f'Among them, "{REFUND}", which the server has lost.')
 
-    def follow(self) -> None:
-        self._say.chapter("The same worker follows again")
-        self._say.tell(f"{len(self._source.write(500, 'mixed')):,} more changes arrive.")
+    def put_back(self) -> None:
+        self._say.chapter("One more command gives it back to the server")
+        lost = sum(self._stage.report("history", STREAM)["causes"].values())
+        self._type("put-back", STREAM, "--apply", "--key-file", "writer.key")
         self._in_step("In step")
+        now = contents(self._source.visible())
+        if not (self._before_restore <= now and now.total() == self._before_restore.total() + WRITES_SINCE):
+            raise ConsumerError("The server does not hold exactly what it had before the restore, and what came since.")
+        self._say.prove(f"All {lost:,} lost writes are back, and the {WRITES_SINCE} made since are untouched.")
 
     def _in_step(self, verdict: str) -> None:
         self._stage.until_in_step()
@@ -96,8 +106,13 @@ class Story:
         self._say.show(" ".join(["consumer", *words]), self._stage.command(*words, code=code))
 
 
+def contents(records: Mapping[str, str]) -> Counter[str]:
+    """Ids aside, since a record that is created again gets a new one."""
+    return Counter(json.dumps(json.loads(text)["payload"] | {"metadata": None}) for text in records.values())
+
+
 def play(narrator: Narrator) -> None:
     with staged(records=2000) as stage:
         story = Story(stage, narrator)
-        for part in (story.load, story.kill, story.restore, story.diagnose, story.repair, story.export, story.follow):
+        for part in (story.load, story.kill, story.restore, story.diagnose, story.repair, story.export, story.put_back):
             part()

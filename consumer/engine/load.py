@@ -1,12 +1,15 @@
 """Makes the mirror equal to the source's listing: for a first load, and for a reconcile."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, monotonic
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
+from consumer.losses import Loss
 from consumer.model import Removal, Step
 from consumer.store import derived
 from consumer.store.streams import Scanning
@@ -14,6 +17,13 @@ from consumer.store.transaction import Transaction
 
 LOG_SECONDS = 3
 FILL_RECORDS = (100, 4000)
+
+
+class Judged(NamedTuple):
+    """What a reconcile makes of some differences."""
+
+    kept: list[tuple[str, str, Loss]]  # a record's id, what happens to its row, and why that is kept
+    evidence: dict[str, str]  # for what replaces each
 
 
 def handler_is_behind(stream: Stream) -> bool:
@@ -42,7 +52,7 @@ async def load(stream: Stream) -> None:
     stream.advanced()
 
 
-async def apply_listing(stream: Stream) -> None:
+async def apply_listing(stream: Stream, judge: Callable[[Part], Awaitable[Judged]] | None = None) -> None:
     """Takes up a stored scan where it stopped."""
     logged_at = monotonic()
 
@@ -50,7 +60,8 @@ async def apply_listing(stream: Stream) -> None:
         nonlocal logged_at
         found = part.difference
         differs = found.added or found.changed or found.removed
-        await stream.write(partial(apply_part, stream, part, await stream.source_millis() if differs else 0))
+        judged = await judge(part) if judge else Judged([], {})
+        await stream.write(partial(apply_part, stream, part, judged, await stream.source_millis() if differs else 0))
         stream.live.load_fraction = part.page.fraction
         # After an error, a page's earlier parts are merged again. That must not reset the backoff.
         if part.ends_page or differs:
@@ -80,16 +91,16 @@ async def apply_listing(stream: Stream) -> None:
         stream.caught_up(began_millis)
 
 
-def apply_part(stream: Stream, part: Part, source_millis: int, transaction: Transaction) -> None:
+def apply_part(stream: Stream, part: Part, judged: Judged, source_millis: int, transaction: Transaction) -> None:
     page, difference = part.page, part.difference
     scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
     transaction.update(scan=scanning, binding=stream.source.binding)
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]
     puts = difference.added + difference.changed
-    evidence = dict.fromkeys([*(put.record_id for put in puts), *difference.removed], page.evidence or "")
-    transaction.apply(
-        Step(page.witness, puts, removals, (), page.gaps, evidence if page.evidence else {}, source_millis)
-    )
+    ids = [*(put.record_id for put in puts), *difference.removed]
+    evidence = dict.fromkeys(ids, page.evidence) if page.evidence else {}
+    transaction.keep(judged.kept)
+    transaction.apply(Step(page.witness, puts, removals, (), page.gaps, evidence | judged.evidence, source_millis))
     if part.ends_page:
         transaction.update_scan(resume=page.resume, listed=page.resume is None)
 

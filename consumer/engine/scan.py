@@ -9,12 +9,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
+from consumer.base.scratch import IdSet
 from consumer.engine.merge import Difference, merge
 from consumer.engine.stream import Stream
 from consumer.model import Record, ScanPage
 from consumer.ports import Verifiable
 from consumer.store.records import Records
-from consumer.store.scratch import IdSet
 
 PAGES_AHEAD = 6
 PART_RECORDS = (250, 4000)

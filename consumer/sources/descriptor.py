@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from consumer.base.secrets import Key
+from consumer.losses import SourceWriter
 from consumer.ports import Intake, Journal, Source, View
 from consumer.reasons import Reason
 
@@ -63,6 +64,10 @@ class Descriptor(ABC, Generic[Settings, Opened]):
         return "{}"
 
     def journal(self, settings: Settings, network: Network, key: Key | None) -> Journal | None:
+        return None
+
+    def source_writer(self, settings: Settings, network: Network, key: Key | None) -> SourceWriter | None:
+        """For `put-back`. With no key it can only plan."""
         return None
 
     def intake(self, settings: Settings) -> Intake | None:

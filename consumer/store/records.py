@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
-from consumer.model import Gap, Record, Removal, StoredRow
+from consumer.model import Gap, Record, Removal, StoredMark, StoredRow
 from consumer.ports import Due, Note
 from consumer.store import coverage, inbox
 from consumer.store.columns import COLUMNS, as_rows
 from consumer.store.database import Sql, u64
 from consumer.store.log import key_of
+from consumer.store.views import CURRENT_MARK
 
 RANGE_ROWS = 250
 RANGE_BYTES = 4 * 2**20
@@ -30,6 +31,20 @@ class Records:
         self._known.update(dict.fromkeys(ids))
         self._known.update(rows)
         return {record_id: row for record_id, (_, row) in rows.items()}
+
+    def marks(self, ids: Collection[str]) -> dict[str, StoredMark]:
+        """A mark counts only while its record has no row."""
+        found = self._select("record_id, reason, evidence", "witness_marks", ids)
+        return {record_id: StoredMark(reason, evidence) for record_id, reason, evidence in found}
+
+    def marks_after(self, record_id: str) -> dict[str, StoredMark]:
+        """The next of those that count, in id order."""
+        found = self.sql.rows(
+            f"""SELECT record_id, reason, evidence FROM witness_marks m WHERE stream_id = ? AND record_id > ?
+            AND {CURRENT_MARK} ORDER BY record_id LIMIT {RANGE_ROWS * 8}""",
+            [self.stream_id, record_id],
+        )
+        return {key: StoredMark(reason, evidence) for key, reason, evidence in found}
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         return dict(self._select("record_id, record", "witness_records", ids))

@@ -44,6 +44,7 @@ class Scanning(Struct, frozen=True):
     full: bool = False  # receivers get every record, not only the corrections
     lost: ResumePoint = ResumePoint(None, None)  # where the stream stood before a reconcile
     command: str | None = None  # the exact recovery command, stored before it is sent
+    fork: str | None = None  # where the source's history parts from ours, found before the mirror changed
 
 
 class Fill(Struct, frozen=True):
@@ -125,6 +126,7 @@ class ScanningFields(TypedDict, total=False):
     counts: Counts
     full: bool
     command: str | None
+    fork: str | None
 
 
 class Report(Struct, frozen=True):

@@ -5,8 +5,9 @@ from typing import Any, Protocol, Unpack
 
 from msgspec.structs import replace
 
+from consumer.losses import Loss
 from consumer.model import Batch, BatchReason, Change, Record, Removal, Step
-from consumer.store import coverage, derived, history, log
+from consumer.store import coverage, derived, history, kept, log
 from consumer.store.database import Sql
 from consumer.store.records import RANGE_BYTES, Records
 from consumer.store.streams import Counts, Fill, Halted, Progress, ProgressFields, ScanningFields
@@ -43,13 +44,21 @@ class Transaction:
         moved = self._write(step.puts, step.removals, step.changes, step.evidence)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
-        self.records.delete("witness_displaced", [it.record_id for it in step.removals if it.reason == "deleted"])
+        kept.erase_applied(self.sql, self._id, step.puts, step.changes)
+        kept.erase_deleted(self.sql, self._id, [it.record_id for it in step.removals if it.reason == "deleted"])
         if step.gaps:
             self.update(gaps=self.progress.gaps + coverage.add_gaps(self.sql, self._id, step.gaps, self.now_millis))
         if step.witness and step.witness != self.progress.witness:
             self.update(witness=step.witness)
             if not self.progress.scan:
                 self.extend_trail()
+
+    def keep(self, losses: Sequence[tuple[str, str, Loss]]) -> None:
+        """Copies rows before a reconcile replaces them. Each is a record's id, what happens to its row, and why."""
+        if losses and self.progress.scan:
+            texts = self.records.texts([key for key, _, _ in losses])
+            rows = [(key, action, texts.get(key), loss) for key, action, loss in losses]
+            kept.keep(self.sql, self._id, self.progress.scan.epoch, self.now_millis, rows)
 
     def enforce_derived(self, ids: list[str], moved: Sequence[str] = ()) -> None:
         for orphans in derived.orphans(self.records, list(moved), ids):
@@ -113,8 +122,6 @@ class Transaction:
         if not (puts or removals or changes):
             return []
         self.attach_handler()
-        if (scan := self.progress.scan) and scan.purpose == "reconcile":
-            history.displace(self.sql, self._id, scan.epoch, self.now_millis, puts=put_ids, removals=removed_ids)
         moved, position = self.records.remove(put_ids + removed_ids), self.progress.position
         batch = self._batch(puts, [removal for removal in removals if removal.record_id in moved], changes)
         evidence = {key: row.evidence for key, row in moved.items() if row.evidence} | dict(evidence)

@@ -97,12 +97,12 @@ def exported(world, name="lost.jsonl"):
 
 
 def displaced_by(before, after):
-    """What an export must hold, once a mirror has gone from one state to the other."""
-    return {
-        key: json.loads(before[key]) if key in before else None
-        for key in before.keys() | after.keys()
-        if before.get(key) != after.get(key)
-    }
+    """The texts that an export must hold, when the source has lost all that changed in the mirror."""
+    return {key: json.loads(text) for key, text in before.items() if text != after.get(key)}
+
+
+def texts_in(rows):
+    return {row["record_id"]: row["record"] for row in rows if row["record"]}
 
 
 def retry_at_once():

@@ -10,7 +10,9 @@ import msgspec
 import pytest
 
 from consumer.cli import export
-from consumer.store import history, open_database
+from consumer.losses import Loss
+from consumer.store import kept as stored
+from consumer.store import open_database
 from consumer.store.schema import OWNED_TABLES
 from tests.commands.support import APPLY, exported, halted, loaded, on_a_terminal
 from tests.support.world import STREAM
@@ -32,7 +34,7 @@ def test_it_lists_each_event_with_its_evidence_and_receipt(repaired):
     halt, repair = found["events"]
     assert (halt["kind"], halt["reason"]) == ("halted", "history_incompatible")
     assert (repair["evidence"], [repair["receipt"]]) == ("INC-1", repaired.source.recoveries(STREAM))
-    assert found["displaced"] == {"added": 13, "changed": 3, "removed": 5}
+    assert found["displaced"] == {"added": 1, "changed": 3, "removed": 5}
     assert "evidence INC-1; 13 added, 3 changed, 5 removed; receipt for" in repaired.run("history", STREAM).out
 
 
@@ -70,14 +72,14 @@ def test_an_export_that_fails_leaves_no_file_spoils_none_and_prunes_nothing(repa
     assert "Cannot write lost.jsonl: File too large" in full.err
     assert (repaired.folder / "taken").read_text() == "mine"
     assert [path for name in ("lost*", "*.partial", "nowhere") for path in repaired.folder.glob(name)] == []
-    assert kept(repaired) == 21
+    assert kept(repaired) == 9
 
 
 @pytest.mark.both
 def test_export_and_prune_work_together_for_a_stream_that_has_left_the_config(repaired):
     repaired.config["streams"].clear()
     done = repaired.run("history", STREAM, "--export", "lost.jsonl", "--prune", "--json").json()
-    assert (done["exported"], done["pruned"], kept(repaired), len(done["events"])) == (21, 21, 0, 2)
+    assert (done["exported"], done["pruned"], kept(repaired), len(done["events"])) == (9, 9, 0, 2)
 
 
 @pytest.mark.both
@@ -85,18 +87,18 @@ def test_a_prune_spares_rows_displaced_after_the_export_even_on_a_reused_id(repa
     place = repaired.destination
     with contextlib.closing(open_database(place.url, "write", place.settings.get("schema"))) as database:
         with database.read() as sql:
-            mark = history.mark(sql, 1)
+            mark = stored.mark(sql, 1)
         with database.write() as sql:
             sql.run("DELETE FROM witness_displaced WHERE id = ?", [mark.id])
-            history.displace(sql, 1, mark.epoch + 1, mark.at_millis, puts=["later"], removals=[])
-        assert export.prune(database, 1, mark) == 20
+            stored.keep(sql, 1, mark.epoch + 1, mark.at_millis, [("later", "added", None, Loss("unknown"))])
+        assert export.prune(database, 1, mark, None) == 8
     assert [row["record_id"] for row in exported(repaired)] == ["later"]
 
 
 def test_prune_asks_on_a_terminal(repaired):
     code, shown = on_a_terminal(repaired, "history", STREAM, "--prune", typed="n\n")
-    assert (code, kept(repaired)) == (1, 21)
-    assert "Delete 21 displaced rows" in shown
+    assert (code, kept(repaired)) == (1, 9)
+    assert "Delete 9 displaced rows" in shown
     assert (on_a_terminal(repaired, "history", STREAM, "--prune", typed="y\n")[0], kept(repaired)) == (0, 0)
 
 
@@ -106,11 +108,11 @@ def test_a_displaced_row_is_purged_when_the_feed_deletes_its_record(repaired):
     repaired.source.delete(changed)
     repaired.once()
     left = [row["record_id"] for row in exported(repaired, "later.jsonl")]
-    assert (len(left), changed in left) == (20, False)
+    assert (len(left), changed in left) == (8, False)
 
 
 def test_drop_says_what_it_would_delete_and_needs_confirming(repaired):
-    listed = "42 records, 21 displaced rows, 2 history entries, 0 undelivered messages"
+    listed = "42 records, 9 displaced rows, 2 history entries, 0 undelivered messages"
     assert listed in repaired.run("drop", STREAM, code=2).err
     code, shown = on_a_terminal(repaired, "drop", STREAM, typed="\n")
     assert (code, listed in shown, len(repaired.mirror())) == (1, True, 42)

@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import os
 import signal
+from collections import Counter
 from functools import partial
 
 import pytest
 
-from tests.commands.support import APPLY, displaced_by, exported, halted
+from tests.commands.support import APPLY, displaced_by, exported, halted, texts_in
 from tests.support.world import STREAM
 
 
@@ -69,8 +70,9 @@ def kill_at_each_moment(world, only_the_end):
         assert world.mirror() == world.source.visible()
         assert world.source.recoveries(STREAM) == [done["receipt"]]
         rows = exported(world, f"lost-{moment}.jsonl")
-        assert len(rows) == len(wanted)
-        assert {row["record_id"]: row["record"] for row in rows} == wanted
+        causes = Counter(row["cause"] for row in rows)
+        assert causes == {"lost_create": 5, "lost_update": 2, "lost_delete": 1, "conflict": 1}, moment
+        assert texts_in(rows) == wanted
         if code == 0:
             break
         world.restore(source)

@@ -15,6 +15,7 @@ from tests.commands.support import (
     lose_writes,
     on_a_terminal,
     retry_at_once,
+    texts_in,
 )
 from tests.support import eventually
 from tests.support.world import STREAM
@@ -49,12 +50,13 @@ def test_the_plan_counts_and_samples_each_kind_and_changes_nothing(world):
 
 @pytest.mark.both
 @pytest.mark.parametrize("reason", CAUSES)
-def test_every_halt_is_repaired_and_each_displaced_row_is_kept(world, reason):
+def test_every_halt_is_repaired_and_each_lost_row_is_kept(world, reason):
     before, receipts = halted(world, reason), len(world.source.recoveries(STREAM))
     done = world.run(*APPLY, "--json").json()
     assert (done["reason"], done["full"]) == (reason, reason in ("witness_missing", "checkpoint_ahead"))
     assert world.mirror() == world.source.visible()
-    assert {row["record_id"]: row["record"] for row in exported(world)} == displaced_by(before, world.mirror())
+    lost = displaced_by(before, world.mirror()) if reason == "history_incompatible" else {}
+    assert texts_in(exported(world)) == lost
     assert world.source.recoveries(STREAM)[receipts:] == ([] if reason == "checkpoint_missing" else [done["receipt"]])
     world.source.write(5, "mixed")
     world.once()
@@ -150,7 +152,7 @@ def test_ctrl_c_leaves_it_halted_and_resume_refuses(world, gate):
     assert "half repaired" in world.run("resume", STREAM, code=3).err
     assert world.run("diagnose", STREAM, "--json", code=3).json()["reason"] == "reconciling"
     world.run(*APPLY)
-    assert {row["record_id"]: row["record"] for row in exported(world)} == displaced_by(before, world.source.visible())
+    assert texts_in(exported(world)) == displaced_by(before, world.source.visible())
 
 
 def hear_ctrl_c():
@@ -162,8 +164,7 @@ def test_a_source_that_goes_away_in_mid_scan_loses_no_row(world):
     world.faults.add("/query", skip=1, drop="before", times=None)
     assert "run the same command again" in world.run(*APPLY, code=1, before=retry_at_once).err
     assert world.state()[0] == "halted"
-    kept = {row["record_id"] for row in exported(world)}
-    assert displaced_by(before, world.mirror()).keys() == kept
+    assert texts_in(exported(world)) == displaced_by(before, world.mirror())
     world.faults.clear()
     world.run(*APPLY)
     assert world.mirror() == world.source.visible()

@@ -16,6 +16,7 @@ REFERENCE = sections("commands.md")
 
 
 def command_named(name):
+    name = name.replace("-", "_")
     return getattr(import_module(f"consumer.cli.{name}"), name)
 
 
@@ -71,6 +72,7 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
         check("outbox")
         receiver.status = 204
         check("backfill", STREAM, "--to", "indexer")
+    check("put-back", STREAM)
     for name in ("resume", "verify", "audit", "history"):
         check(name, STREAM)
     assert_alike(unchecked["history"].pop(), next(row for row in exported(world) if row["record"]), "export")

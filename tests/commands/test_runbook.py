@@ -25,6 +25,7 @@ ALERTS = {"Halted", "Blocked", "Worker down", "Not verified", "Backlog growing",
 def halt(reason):
     def scene(world):
         halted(world, reason)
+        (world.folder / "writer.key").write_text(world.qilbee.writer_key)
         yield
 
     return scene

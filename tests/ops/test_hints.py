@@ -51,9 +51,10 @@ def test_the_page_s_commands_and_the_hints_repair_a_halt_from_another_directory(
     assert hints_in(paste(diagnose, code=3)) == [preview]
     [repair] = hints_in(paste(preview))
     assert "placeholder" in paste(repair, code=2)
-    verify, export = hints_in(paste(repair.replace("REF", "INC-1")))
+    verify, export, put_back = hints_in(paste(repair.replace("REF", "INC-1")))
     assert "no drift" in paste(verify)
     assert "Exported 10 displaced rows" in paste(export)
+    assert "10 creates" in paste(put_back)
 
 
 def test_several_halts_are_offered_the_bulk_repair(world, paste):

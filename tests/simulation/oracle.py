@@ -37,22 +37,29 @@ class Oracle:
 
     def before_write(self):
         progress = self.progress()
-        return progress, self.stored() if progress.halt else None
+        return progress, self.stored() if progress.halt else None, self._kept() if progress.scan else set()
+
+    def _kept(self):
+        return set(self._disk.rows("SELECT record_id, cause, record FROM witness_displaced WHERE new_id IS NULL"))
 
     def after_write(self, before):
         """Notes go in the simulated database, so that a restore of it takes them back too."""
-        (was, rows), now, name = before, self.progress(), self._world.name
+        (was, rows, kept), now, name, losses = before, self.progress(), self._world.name, self._world.losses
         if now.halt and (not was.halt or was.halt.reason != now.halt.reason):
             self._check_cause(now)
         self._check_verified_at(now)
         if now.scan or now.handler != was.handler:
             self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
         self._disk.rows("REPLACE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'")
+        if losses and now.scan and not was.scan:
+            losses.reconcile_begins()
+        for row in self._kept() - kept if losses and was.scan else ():
+            losses.check_cause(*row)
         if rows is not None:
             stored = self.stored()
             assert stored == rows or (now.scan and now.scan.purpose == "reconcile"), "a halted mirror changed"
             for key, text in rows.items():
-                if stored.get(key) != text:
+                if stored.get(key) != text and (not losses or losses.must_keep(text)):
                     self._disk.rows("INSERT INTO oracle_displaced VALUES (?, ?, ?)", name, key, text)
 
     def checkpoint_moved(self, checkpoint):
@@ -96,7 +103,8 @@ class Oracle:
         lost = rows(
             "SELECT record_id, record FROM oracle_displaced EXCEPT SELECT record_id, record FROM witness_displaced"
         )
-        assert {key for key, _ in lost} <= erased, "a displaced row was lost"
+        erased.update(key for (key,) in rows("SELECT record_id FROM witness_displaced WHERE new_revision NOT NULL"))
+        assert {key for key, _ in lost} <= erased | self._world.ever_deleted(), "a displaced row was lost"
         if self.progress().handler and not self.progress().fill:
             assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"
         assert not rows("SELECT 1 FROM counted WHERE times > 1"), "the handler saw an event twice"

@@ -9,6 +9,7 @@ from pathlib import Path
 from consumer.sandbox import Qilbee, Reply
 from consumer.sandbox.reply import Refusal
 from tests.simulation.effects import Receiver
+from tests.simulation.losses import Losses
 from tests.simulation.wires import HOOK
 from tests.simulation.world import World
 
@@ -32,10 +33,12 @@ class QilbeeWorld(World):
         self.qilbee.limits.dependency_lookups = choice([64, 4096])
         self._backups, self._ids, self._restores = [self.qilbee.backup()], [], 0
         self._hiding = self._hidden = None
+        self.losses = Losses(self)
         self._latest_server_time = self.server_time()
         if self.random.random() < 0.3:
             with self.source.unjournaled():
                 self.write()
+            self.server_skew += 0.001
         if self.random.random() < 0.8:
             self.source.activate(choice([0, 0, 2**63 - 20]))
             self.write()
@@ -76,7 +79,7 @@ class QilbeeWorld(World):
             self.oracle.checkpoint_moved(after)
         if hiding:
             self.note("a hidden restore")
-            self._hiding = None
+            self._hiding, self.losses.hidden_restore = None, True
             self._go_back(backup)
             if self.random.random() < 0.6:
                 self._rewrite(named)
@@ -161,6 +164,7 @@ class QilbeeWorld(World):
     def _go_back(self, backup, keep_checkpoints=False):
         self._restores += 1
         self.happened |= {"restore", "many restores"} if self._restores >= 4 else {"restore"}
+        self.losses.restoring()
         self.qilbee.restore(backup, keep_checkpoints)
 
     def misses_restores(self):
@@ -210,6 +214,9 @@ class QilbeeWorld(World):
     def seconds_to_last_expiry(self):
         """By both clocks. No write expires more than five seconds on."""
         return self._latest_server_time + 5.1 - (self.server_time() - self.server_skew)
+
+    def ever_deleted(self):
+        return self.losses.ever_deleted()
 
     def holds(self, cursor):
         try:

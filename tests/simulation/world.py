@@ -32,6 +32,7 @@ class World:
     """A subclass brings the source: its settings, its own events, and what being in step means."""
 
     name = "stream"
+    losses = None  # for a source whose reconcile tells a loss from a change
 
     def __init__(self, seed, trace=None):
         self.random, self.loop, self.disk = Random(seed), Loop(), Disk()
@@ -47,6 +48,9 @@ class World:
         self._failure, self._evidence = None, 0
         self._digest, self._trace = hashlib.sha256(), trace
         effects.failures_left = 0
+
+    def ever_deleted(self):
+        return set()
 
     def server_time(self):
         return START + self.loop.time() + self.server_skew

@@ -1,5 +1,6 @@
 """The differences that a plan or a verify has found: all are counted, and a few are kept to show."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class Findings:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(KINDS, 0))
     samples: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: {kind: [] for kind in KINDS})
     gaps: dict[Gap, None] = field(default_factory=dict)
+    causes: Counter[str] = field(default_factory=Counter)  # of the rows that a reconcile would keep
     compared: int = 0
     left_out: int = 0  # they differ, but events not yet applied may explain it
     unchecked: int = 0  # no event announces their present state
@@ -40,6 +42,7 @@ class Findings:
             self.counts[kind] += more.counts[kind]
             self.samples[kind] += more.samples[kind][: self.room(kind)]
         self.gaps |= more.gaps
+        self.causes += more.causes
         self.compared += more.compared
         self.left_out += more.left_out
         self.unchecked += more.unchecked

@@ -7,25 +7,27 @@ from msgspec.structs import asdict, replace
 
 from consumer.base.backoff import persist
 from consumer.engine.jobs.diagnose import find_halt
-from consumer.engine.jobs.findings import Findings, ResumableFindings
+from consumer.engine.jobs.findings import ResumableFindings
+from consumer.engine.jobs.losses import Judge
 from consumer.engine.jobs.verify import verify
 from consumer.engine.load import apply_listing, end_scan
 from consumer.engine.scan import Part
 from consumer.engine.stream import Stream
 from consumer.engine.takeover import takeover
 from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
+from consumer.losses import CAUSES
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
-from consumer.store import history
+from consumer.store import history, kept
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
 STARTS_MAX = 3
 
 
-async def plan(stream: Stream) -> Findings:
+async def plan(stream: Stream) -> dict[str, Any]:
     """What a reconcile would change. It writes nothing."""
-    backoff, findings = stream.backoff(), ResumableFindings()
+    backoff, findings, judge = stream.backoff(), ResumableFindings(), Judge(stream)
 
     async def count(part: Part) -> None:
         found, pending = part.difference, findings.pending
@@ -37,14 +39,17 @@ async def plan(stream: Stream) -> Findings:
                 ours = await stream.look(lambda mirror: mirror.texts(shown))
                 for key in shown:
                     pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
+        pending.causes.update(loss.cause for _, _, loss in (await judge.part(part)).kept)
         pending.compared += len(theirs) + len(found.same)
         pending.gaps.update(dict.fromkeys(part.page.gaps))
         if part.ends_page:
             findings.save(part.page.resume)
 
     await persist(partial(cause_of, stream), backoff)
+    await persist(judge.prepare, backoff)
     await persist(partial(findings.scan, stream, count), backoff)
-    return findings.saved
+    causes = findings.saved.causes + await persist(partial(judge.hidden, apply=False), backoff)
+    return findings.saved.as_json() | {"causes": {cause: causes[cause] for cause in CAUSES}}
 
 
 async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
@@ -63,7 +68,7 @@ async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
         await stream.write(partial(begin, evidence, found, await persist(stream.source_millis, backoff)))
         for _ in range(STARTS_MAX):
             try:
-                await persist(partial(repair, stream), backoff)
+                await persist(partial(repair, stream, Judge(stream)), backoff)
                 return await last_entry(stream) | {"already_done": False}
             except Diverged as refusal:
                 refused = refusal.message
@@ -111,12 +116,17 @@ def begin(evidence: str, found: Halt | None, source_millis: int, transaction: Tr
     transaction.update(scan=scanning, halt=replace(now.halt, needs_reconcile=True))
 
 
-async def repair(stream: Stream) -> None:
+async def repair(stream: Stream, judge: Judge) -> None:
     await stream.reread()
     if stream.progress.scan is None:  # its last commit landed after all
         return
     if stream.progress.scan.command is None:
-        await apply_listing(stream)
+        if (fork := await judge.prepare()) != stream.progress.scan.fork:
+            await stream.write(partial(Transaction.update_scan, fork=fork))
+        await apply_listing(stream, judge.part)
+        await judge.read_through(stream.progress.point.require_witness())
+        await judge.hidden(apply=True)
+        await judge.erase_deleted()
     scanning, witness = stream.progress.scan, stream.progress.point.require_witness()
     if not await stream.source.holds(witness):
         raise Diverged("The server's history changed during the reconcile.")
@@ -134,6 +144,7 @@ async def repair(stream: Stream) -> None:
             "reason": scanning.cause,
             "full": scanning.full,
             "receipt": shown,
+            "causes": kept.summary(transaction.sql, stream.id, scanning.epoch).causes,
         }
         transaction.announce("reconciled", **detail, **asdict(scanning.counts))
 

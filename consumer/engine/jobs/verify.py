@@ -12,6 +12,7 @@ from functools import partial
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
 from consumer.base.runtime import monotonic, off_loop
+from consumer.base.scratch import IdSet
 from consumer.engine.jobs.diagnose import require_healthy
 from consumer.engine.jobs.findings import Findings, ResumableFindings
 from consumer.engine.scan import Part
@@ -21,7 +22,6 @@ from consumer.model import Reading, StoredRow, Witness, same_content
 from consumer.reasons import Reason, State
 from consumer.store import derived, streams
 from consumer.store.records import Records
-from consumer.store.scratch import IdSet
 from consumer.store.transaction import Transaction
 
 SUSPECTS_MAX = 300

@@ -12,6 +12,7 @@ from consumer.sources.descriptor import Asked, Descriptor, Table
 if TYPE_CHECKING:
     from consumer.base.secrets import Key
     from consumer.doctor.results import Results
+    from consumer.losses import SourceWriter
     from consumer.net.network import Network
     from consumer.sources.qilbeedb.settings import QilbeeStream
     from consumer.sources.qilbeedb.source import Qilbee
@@ -74,6 +75,12 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
         from consumer.sources.qilbeedb.journal import ScopeJournal
 
         return ScopeJournal(self.open(settings, network, key), network.runtime.random)
+
+    def source_writer(self, settings: QilbeeStream, network: Network, key: Key | None) -> SourceWriter:
+        from consumer.sources.qilbeedb.put_back import PutBack
+        from consumer.sources.qilbeedb.writer import WriteClient
+
+        return PutBack(self.open(settings, network), WriteClient(self.open(settings, network, key)) if key else None)
 
 
 DESCRIPTOR = QilbeeDescriptor()

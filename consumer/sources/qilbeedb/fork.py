@@ -9,16 +9,24 @@ from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
 
-async def find_fork(
-    client: Client, applied: Cursor, tip: Cursor | None, trail: Sequence[tuple[int, Witness]]
-) -> dict[str, Any]:
-    """A cursor vouches for all before it, so the trail is compatible up to one point, and never after."""
-    cursors = [Position.of(witness).applied for _, witness in trail] + [applied]
+async def holds(client: Client, cursor: Cursor) -> bool:
+    return (await client.diagnose(cursor))[0].witness_status == "compatible"
+
+
+async def count_surviving(client: Client, cursors: Sequence[Cursor]) -> int:
+    """A cursor vouches for all before it, so a trail is compatible up to one point, and never after."""
     low, high = 0, len(cursors)
     while low < high:
         middle = (low + high) // 2
-        seen, _ = await client.diagnose(cursors[middle])
-        low, high = (middle + 1, high) if seen.witness_status == "compatible" else (low, middle)
+        low, high = (middle + 1, high) if await holds(client, cursors[middle]) else (low, middle)
+    return low
+
+
+async def find_fork(
+    client: Client, applied: Cursor, tip: Cursor | None, trail: Sequence[tuple[int, Witness]]
+) -> dict[str, Any]:
+    cursors = [Position.of(witness).applied for _, witness in trail] + [applied]
+    low = await count_surviving(client, cursors)
     survivor = cursors[low - 1].sequence if low else None
     may_survive = cursors[low].sequence - 1 if low < len(cursors) else applied.sequence
     same_journal = tip and (tip.journal_id, tip.generation) == (applied.journal_id, applied.generation)

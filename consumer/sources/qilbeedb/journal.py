@@ -8,8 +8,9 @@ from consumer.base.backoff import Backoff, persist
 from consumer.errors import Misconfigured
 from consumer.ports import Journal
 from consumer.sources.qilbeedb.audit import Audit
-from consumer.sources.qilbeedb.setup import TO_ACTIVATE, credential_of, lacking
+from consumer.sources.qilbeedb.setup import TO_ACTIVATE, lacking
 from consumer.sources.qilbeedb.source import Qilbee
+from consumer.sources.qilbeedb.writer import own_credential
 
 
 class ScopeJournal(Journal):
@@ -17,16 +18,7 @@ class ScopeJournal(Journal):
         self._source, self._random = source, random
 
     async def activate(self) -> tuple[int, bool]:
-        client, binding = self._source.client, self._source.binding
-        credential = await credential_of(client.api)
-        # Another tenant's key, or for a private scope another subject's, would start some other journal.
-        owner = {"tenant_id": credential.tenant_id}
-        owner |= {"subject_id": credential.spec.subject_id} if binding["visibility"] == "private" else {}
-        for field, theirs in owner.items():
-            if theirs != binding[field]:
-                raise Misconfigured(
-                    f"The key has {field} {theirs!r}, and the stream {binding[field]!r}. Name another with --key-file."
-                )
+        client, credential = self._source.client, await own_credential(self._source)
         if lacks := lacking(credential, TO_ACTIVATE):
             raise Misconfigured(f"The key lacks {lacks}. Name a writer's key with --key-file or --key-env.")
         was_active = (await client.audit(None, None)).active

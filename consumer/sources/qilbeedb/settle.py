@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from consumer.errors import ConsumerError, Halt, Refetch
 from consumer.model import Change, Record, Removal, RemovalReason, Step, same_content
 from consumer.ports import Bookkeeping, Lookup
+from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, note_events
 from consumer.sources.qilbeedb.reads import Call, Page
 from consumer.sources.qilbeedb.unsettled import Unsettled, from_notes
 from consumer.sources.qilbeedb.wire import Entry, Position
@@ -18,7 +19,6 @@ from consumer.sources.qilbeedb.wire import Entry, Position
 CREATING = frozenset({"created", "derived"})
 REVISING = frozenset({"updated", "reviewed"})
 KNOWN = CREATING | REVISING
-LEAVES_RECORD_ALONE = "embedding_attached"
 
 
 def page_of(entries: Sequence[Entry]) -> Page:
@@ -46,6 +46,7 @@ def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> St
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
         changes=[change for page in pages for change in page.changes],
+        evidence=settling.evidence,
         at_millis=max((it.answer.evaluated_at_millis for page in pages for it in page.calls if it.answer), default=0),
     )
 
@@ -58,7 +59,11 @@ class Settling:
         ids = {key for page in pages for key in (page.events or page.rechecks)}
         created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
         self._stored = mirror.held(ids)
-        self.stored_notes = from_notes(mirror.notes(ids - created.difference(self._stored)))  # none precedes creation
+        older = ids - created.difference(self._stored)  # no note or mark precedes a creation
+        self.stored_notes = from_notes(mirror.notes(older))
+        marks = mirror.marks(older.difference(self._stored))
+        self._stored_evidence = {key: it.evidence or "" for found in (marks, self._stored) for key, it in found.items()}
+        self.evidence: dict[str, str] = {}
         self.notes = dict(self.stored_notes)
         self._revisions = {key: held.revision for key, held in self._stored.items()}
         self.puts: dict[str, Record] = {}
@@ -67,6 +72,8 @@ class Settling:
 
     def page(self, page: Page) -> None:
         self._horizon = page.horizon.sequence if page.horizon else 0
+        if page.end:
+            note_events(page.changes, page.end.sequence, self._stored_evidence, self.evidence)
         for key, (at, change) in page.events.items():
             self._event(at, change, page.reads.get(key))
         for key, note in page.rechecks.items():
@@ -119,6 +126,8 @@ class Settling:
         note = self.notes.get(key)
         if note or key in self._revisions:
             agrees = self._take(key, call, 0)
+            if key in self.puts and key not in self._stored and self._stored_evidence.get(key):
+                self.evidence.setdefault(key, self._stored_evidence[key])  # its mark's
             if agrees and note == asked_for:
                 self.notes.pop(key, None)
 

@@ -9,6 +9,7 @@ import msgspec
 from consumer.base.runtime import off_loop
 from consumer.base.secrets import Key
 from consumer.errors import Blocked, ConsumerError, Diverged, Halt, Refetch, Retryable
+from consumer.losses import Surveyable
 from consumer.model import Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
 from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Source, Verifiable
@@ -17,17 +18,19 @@ from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint, as_receipt, from_receipt
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
+from consumer.sources.qilbeedb.evidence import scanned
 from consumer.sources.qilbeedb.feed import Feed
-from consumer.sources.qilbeedb.fork import find_fork
+from consumer.sources.qilbeedb.fork import find_fork, holds
 from consumer.sources.qilbeedb.horizon import Horizon, tip_of
 from consumer.sources.qilbeedb.settings import QilbeeStream
+from consumer.sources.qilbeedb.survey import FeedSurvey
 from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Checkpoint, Position
 
 NO_RECORD = "00000000-0000-4000-8000-000000000000"
 
 
-class Qilbee(Source, Checkpointed, Verifiable):
+class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
     kind = "qilbeedb"
     scan_needs_verify = True
 
@@ -112,9 +115,13 @@ class Qilbee(Source, Checkpointed, Verifiable):
             position = Position(position.applied, horizon.tip)
             resume = through and msgspec.json.encode([position, through]).decode()
             fraction = int(through[:8], 16) / 16**8 if through else 1  # ids are random, so evenly spread
-            yield ScanPage(position.witness, resume, records, True, after or "", through, fraction)
+            evidence = scanned(horizon.tip.sequence)
+            yield ScanPage(position.witness, resume, records, True, after or "", through, fraction, evidence=evidence)
             if (after := through) is None:
                 return
+
+    def survey(self, lost: Witness, trail: Sequence[Witness], fork: str | None) -> FeedSurvey:
+        return FeedSurvey(self.client, self.now_millis, lost, trail, fork)
 
     def parse(self, text: str) -> Record:
         return wire.parse(text)
@@ -133,7 +140,7 @@ class Qilbee(Source, Checkpointed, Verifiable):
         return Reading(records, Position(horizon.tip, horizon.tip).witness, evaluated_at)
 
     async def holds(self, witness: Witness) -> bool:
-        return (await self.client.diagnose(Position.of(witness).horizon))[0].witness_status == "compatible"
+        return await holds(self.client, Position.of(witness).horizon)
 
     def reached(self, witness: Witness, other: Witness) -> bool:
         return Position.of(witness).applied.sequence >= Position.of(other).horizon.sequence

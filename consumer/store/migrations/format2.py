@@ -44,7 +44,8 @@ NEW_COLUMNS = {
     "witness_schema": "in_handler int",
     "witness_streams": "position int, dropped int, binding text",
     "witness_history": "position int",
-    "witness_displaced": "cause text, evidence text",
+    "witness_displaced": """cause text, revision u64, written_at_millis int, evidence text, new_id name,
+        new_revision u64, sender text, writes text""",
 }
 OLD_RECORDS = "witness_records_1"
 RETIRED = (OLD_RECORDS, "witness_queues", "witness_outbox", "witness_backfills", "witness_metadata_1")
@@ -57,6 +58,7 @@ def apply(editor: Editor) -> None:
     for table, columns in NEW_COLUMNS.items():
         for column, kind in Table(table, columns).typed_columns().items():
             editor.add_column(table, column, kind)
+    sql.run("CREATE INDEX witness_displaced_sent ON witness_displaced (stream_id, new_id) WHERE writes IS NOT NULL")
     for new in NEW_TABLES:
         create(editor, new)
     existing = editor.names()

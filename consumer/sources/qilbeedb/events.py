@@ -1,0 +1,78 @@
+"""A stretch of the server's feed, kept on disk so that it can be looked up by record."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from consumer.base.scratch import Scratch
+from consumer.errors import Diverged
+from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
+from consumer.sources.qilbeedb.evidence import DELETED, DIGITS, KINDS, LEAVES_RECORD_ALONE, OTHER
+from consumer.sources.qilbeedb.wire import Cursor, Entry
+
+# Positions count from the start, and revisions are text, so that all 64 bits of each fit.
+TABLE = """CREATE TABLE events (record_id TEXT, position INTEGER, kind TEXT, revision TEXT, digest TEXT,
+    at_millis INTEGER, PRIMARY KEY (record_id, position)) WITHOUT ROWID"""
+CHUNK = 1000
+
+
+class Event(NamedTuple):
+    position: int
+    kind: str
+    revision: int
+    digest: str
+    at_millis: int
+
+
+class Events:
+    def __init__(self, client: Client, start: Cursor) -> None:
+        self._client, self._start, self.end = client, start.sequence, start
+        self._scratch = Scratch(TABLE)
+        self.first_at_millis: int | None = None
+
+    async def read(self, tip: Cursor, inspect: Callable[[list[Entry]], Awaitable[None]] | None = None) -> bool:
+        """Reads one more page, or returns False at the tip. If `inspect` fails, the same page comes again."""
+        if tip == self.end:
+            return False
+        if tip.sequence <= self.end.sequence:
+            raise Diverged(f"The server no longer holds position {self.end.sequence}.")
+        entries = await self._client.changes(self.end, tip, PAGE_EVENTS_MAX)
+        if inspect:
+            await inspect(entries)
+        self._keep(entries)
+        return True
+
+    def last(self, record_id: str) -> Event | None:
+        return self._one("ORDER BY position DESC", record_id)
+
+    def at_revision(self, record_id: str, revision: int) -> Event | None:
+        return self._one("AND revision = ? ORDER BY position", record_id, str(revision))
+
+    def deleted(self) -> Iterator[list[str]]:
+        query, after = f"SELECT record_id FROM events WHERE record_id > ? AND kind = ? ORDER BY 1 LIMIT {CHUNK}", ""
+        while ids := [key for (key,) in self._scratch.rows(query, after, DELETED)]:
+            yield ids
+            after = ids[-1]
+
+    def _keep(self, entries: list[Entry]) -> None:
+        rows = (
+            (
+                change.record_id,
+                cursor.sequence - self._start,
+                KINDS.get(change.kind, OTHER),
+                str(change.record_revision),
+                cursor.prefix_digest[:DIGITS],
+                change.committed_at_millis,
+            )
+            for cursor, change in ((entry.cursor, entry.change) for entry in entries)
+            if change.kind != LEAVES_RECORD_ALONE
+        )
+        self._scratch.put("events", rows)
+        self.end = entries[-1].cursor
+        if self.first_at_millis is None:
+            self.first_at_millis = entries[0].change.committed_at_millis
+
+    def _one(self, rest: str, *params: str) -> Event | None:
+        query = f"SELECT position, kind, revision, digest, at_millis FROM events WHERE record_id = ? {rest} LIMIT 1"
+        for position, kind, revision, digest, at_millis in self._scratch.rows(query, *params):
+            return Event(position + self._start, kind, int(revision), digest, at_millis)
+        return None

@@ -1,0 +1,63 @@
+"""What vouches for a row or a removal: the last event that the mirror applied to that record."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from consumer.model import Change
+
+CREATED, UPDATED, REVIEWED, DELETED, SCANNED, OTHER = "curdso"
+KINDS = {"created": CREATED, "derived": CREATED, "updated": UPDATED, "reviewed": REVIEWED, "deleted": DELETED}
+LEAVES_RECORD_ALONE = "embedding_attached"
+DIGITS = 4  # of each digest
+DIGESTS = 3
+BEFORE_SCAN, UNKNOWN = 0, -1  # in place of the position of an event that we did not see
+
+
+class Evidence(NamedTuple):
+    kind: str
+    revision: int
+    position: int  # for a scan, the horizon that covered the row
+    born: int  # the position of the record's creation
+    digests: str  # of this event and the record's ones before it, which show where two histories part
+    at_millis: int = 0  # only for a review or a delete, which may leave no row to tell the time
+    written: int = 0  # only for a review: the position of the content that it reviewed
+
+    def digest_of(self, revision: int) -> str:
+        """Empty unless that is one of the last few revisions."""
+        start = (self.revision - revision) * DIGITS
+        return self.digests[start : start + DIGITS] if start >= 0 else ""
+
+
+def decode(text: str | None) -> Evidence | None:
+    if not text:
+        return None
+    kind, revision, position, born, digests, *more = text.split(" ")
+    return Evidence(kind, int(revision), int(position), int(born), digests, *map(int, more))
+
+
+def scanned(horizon: int) -> str:
+    return f"{SCANNED} 0 {horizon} {BEFORE_SCAN} "
+
+
+def following(before: str | None, kind: str, revision: int, position: int, digest: str, at_millis: int) -> str:
+    """The evidence after one more event. `before` is None for a record of which the mirror has no trace."""
+    born = written = UNKNOWN if before == "" else BEFORE_SCAN
+    digests = digest[:DIGITS]
+    if last := decode(before):
+        born = last.born
+        if last.revision == revision - 1:
+            written = last.written if last.kind == REVIEWED else last.position
+            digests += last.digests[: DIGITS * (DIGESTS - 1)]
+    text = f"{kind} {revision} {position} {born} {digests}"
+    return text if kind == UPDATED else f"{text} {at_millis} {written}" if kind == REVIEWED else f"{text} {at_millis}"
+
+
+def note_events(changes: Sequence[Change], end: int, stored: dict[str, str], noted: dict[str, str]) -> None:
+    """Adds a page that ends at position `end` to `noted`. `stored` has "" for a row from before evidence was kept."""
+    for position, change in enumerate(changes, end - len(changes) + 1):
+        key, kind = change.record_id, KINDS.get(change.kind)
+        if kind == CREATED:  # the common case
+            noted[key] = f"c 1 {position} {position} {change.id[:DIGITS]}"
+        elif kind:
+            before = noted.get(key) or stored.get(key)
+            noted[key] = following(before, kind, change.revision, position, change.id, change.at_millis)

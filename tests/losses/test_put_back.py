@@ -1,0 +1,212 @@
+"""`consumer put-back`."""
+
+import json
+import struct
+import threading
+from random import Random
+
+import pytest
+
+from consumer.base.text import timestamp
+from tests.commands.support import retry_at_once
+from tests.losses.support import (
+    PUT_BACK,
+    counts,
+    kept,
+    left_alone,
+    lost,
+    put_back,
+    reconcile,
+    records,
+    stored_text,
+    texts,
+)
+from tests.support import eventually
+from tests.support.world import STREAM
+
+
+@pytest.mark.both
+def test_every_kind_of_write_comes_back_and_then_its_text_is_erased(world):
+    source = world.source
+    updated, rejected, deleted, unhidden = (source.create(text) for text in ("old", "spam", "secret", "unhidden"))
+    source.review(unhidden, "rejected")
+    with lost(world):
+        source.update(updated, "updated")
+        source.review(rejected, "rejected")
+        source.review(unhidden, "approved")
+        source.delete(deleted)
+        created = source.create("created", metadata={"n": 10**30})
+        source.review(created, "approved", "ticket 7")
+        source.derive([source.derive([created, updated], "derived")], "derived twice")
+        before = texts(world)
+    reconcile(world)
+    tip, plan = source.tip, world.run("put-back", STREAM, "--json").json()
+    assert "must not also replay" in world.run("put-back", STREAM).out
+    assert (plan["applied"], counts(plan), plan["left_alone"], source.tip) == (False, [3, 1, 3, 1], [], tip)
+    done = put_back(world)
+    assert (done["applied"], counts(done), done["left_alone"], texts(world)) == (True, [3, 1, 3, 1], [], before)
+    [copy] = [it for it in records(world) if it["payload"]["metadata"] == {"n": 10**30, "restored_from": created}]
+    assert copy["review"]["evidence_ref"] == "ticket 7"
+    assert counts(put_back(world)) == [0, 0, 0, 0]
+    assert "derived twice" in stored_text(world)
+    world.once()
+    assert set(stored_text(world).split("None")) == {""}
+    assert kept(world)[created]["new_record_id"] == copy["record_id"]
+    source.delete(copy["record_id"])
+    assert texts(world) == ["unhidden", "updated"]
+
+
+def test_it_never_overwrites_revives_or_ends_what_came_later(world):
+    source, soon = world.source, world.qilbee.now_millis() + 60_000
+    conflict, changed, deleted, cited, base = (source.create(str(n)) for n in range(5))
+    child = source.derive([cited])
+    with lost(world):
+        for record_id in (conflict, changed, deleted, cited):
+            source.update(record_id, "lost")
+        expired = source.create("lost", valid_until_millis=soon)
+        orphans = [source.derive([it], "lost") for it in (conflict, base)]
+    source.update(conflict, "later")
+    reconcile(world)
+    source.update(changed, "later")
+    source.update(base, "later")
+    source.delete(deleted)
+    source.derive([child], "later")
+    world.qilbee.clock, tip = lambda: soon / 1000, source.tip
+    reasons = {conflict: "conflict", changed: "changed", deleted: "changed", cited: "ends_derived", expired: "expired"}
+    reasons |= dict.fromkeys(orphans, "source_changed")
+    assert left_alone(world.run("put-back", STREAM, "--json").json()) == left_alone(put_back(world)) == reasons
+    assert source.tip == tip
+    world.run("history", STREAM, "--prune", "--record", conflict)
+    assert left_alone(put_back(world))[orphans[0]] == "source_changed"
+
+
+def test_the_operator_chooses_by_kind_and_by_time(world):
+    source, start = world.source, world.qilbee.now_millis()
+    early, late = source.create("early delete"), source.create("late delete")
+    with lost(world):
+        source.delete(early)
+        source.create("early create")
+        world.qilbee.clock = lambda: start / 1000 + 3600
+        source.delete(late)
+        created = source.create("late create")
+    reconcile(world)
+    before = ("--before", timestamp(start + 3_000_000))
+    assert counts(put_back(world, "--only", "deletes", *before)) == [0, 0, 0, 1]
+    assert left_alone(put_back(world, *before)) == {late: "too_recent", created: "too_recent"}
+    assert texts(world) == ["early create", "late delete"]
+    assert "must be a time" in world.run(*PUT_BACK, "--before", "noon", code=2).err
+
+
+def test_a_wrong_key_or_a_halt_stops_it_before_any_write(world):
+    def refusal(code=2, **key):
+        (world.folder / "writer.key").write_text(world.qilbee.issue_key(**key))
+        return world.run(*PUT_BACK, code=code).err
+
+    writer = ["memory_read", "memory_write"]
+    with lost(world):
+        world.source.review(world.source.create(), "approved")
+    assert "consumer reconcile" in refusal(3, capabilities=[*writer, "memory_review"])
+    world.once(code=3)
+    assert "reconciled" in refusal(3)
+    reconcile(world)
+    assert "lacks memory_write" in refusal()
+    assert "lacks memory_review" in refusal(capabilities=writer)
+    assert "tenant_id 'other'" in refusal(tenant="other", capabilities=writer)
+    assert "--key-file" in world.run(*PUT_BACK[:3], code=2).err
+    assert world.qilbee.count("/commands") == 0
+    assert "this scope" in refusal(subject="other", capabilities=[*writer, "memory_review"], grants=[])
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    assert counts(put_back(world)) == [1, 0, 1, 0]
+
+
+def test_a_wide_embedding_is_narrowed_and_a_body_that_is_too_large_stays_kept(world):
+    numbers = [struct.unpack("f", struct.pack("f", Random(n).uniform(-0.1, 0.1)))[0] for n in range(3500)]
+    with lost(world):
+        world.source.create("wide", embedding=numbers)
+        large = world.source.create("x" * 65_400)
+    reconcile(world)
+    done = world.run(*PUT_BACK, "--json", code=1)
+    assert (left_alone(done.json()), "64 KiB" in done.err) == ({large: "too_large"}, True)
+    [copy] = records(world)
+    assert struct.pack("3500f", *copy["payload"]["content"]["embedding"]) == struct.pack("3500f", *numbers)
+    assert kept(world)[large]["record"]
+
+
+@pytest.mark.both
+def test_exactly_once_through_a_kill_a_rival_and_an_outage(world):
+    with lost(world):
+        world.source.write(130, "creates", words=3)
+        before = texts(world)
+    reconcile(world)
+    arrived, killed = threading.Event(), threading.Event()
+    world.faults.add("/commands", skip=5, after=lambda: (arrived.set(), killed.wait(20)))
+    first = world.start(*PUT_BACK)
+    assert arrived.wait(20)
+    assert "Another put-back" in world.run(*PUT_BACK, code=1).err
+    first.kill()
+    killed.set()
+    other = world.qilbee.issue_key(subject="other", capabilities=["memory_read", "memory_write"])
+    assert "unanswered" in world.run(*PUT_BACK[:3], "--key-env", "KEY", env={"KEY": other}, code=2).err
+    world.faults.add("/commands", skip=110, drop="after", times=None)
+    assert "same command again" in world.run(*PUT_BACK, before=retry_at_once, code=1).err
+    world.faults.clear()
+    world.start()
+    put_back(world)
+    assert texts(world) == before
+    eventually(lambda: "primary" not in stored_text(world))
+
+
+@pytest.mark.parametrize("applied", [False, True])
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_second_restore_loses_nothing_and_doubles_nothing(world, applied, answered):
+    source = world.source
+    updated, deleted = source.create("old"), source.create("deleted")
+    with lost(world):
+        source.review(created := source.create("created"), "approved")
+        source.derive([created], "derived")
+        source.update(updated, "updated")
+        source.delete(deleted)
+        before = texts(world)
+    reconcile(world)
+    backup = world.qilbee.backup()
+    if answered:
+        put_back(world)
+    else:
+        world.faults.add("/commands", skip=2, drop="after", times=None)
+        world.run(*PUT_BACK, before=retry_at_once, code=1)
+        world.faults.clear()
+    if applied:
+        world.once()
+    world.restore(backup)
+    if applied:
+        reconcile(world, "INC-2")
+    put_back(world)
+    assert texts(world) == before
+    assert json.dumps(records(world)).count("approved") == 1
+
+
+def test_a_review_follows_its_new_record_through_a_second_restore(world):
+    with lost(world):
+        world.source.review(world.source.create(), "approved")
+    reconcile(world)
+    backup = world.qilbee.backup()
+    world.faults.add("/reviews", status=500, times=None)
+    world.run(*PUT_BACK, before=retry_at_once, code=1)
+    world.faults.clear()
+    world.once()
+    assert counts(put_back(world)) == [0, 0, 1, 0]
+    world.restore(backup)
+    reconcile(world, "INC-2")
+    assert counts(put_back(world)) == [1, 0, 1, 0]
+    assert [record["review"]["disposition"] for record in records(world)] == ["approved"]
+
+
+def test_a_write_that_the_worker_applies_in_mid_run_is_not_overwritten(world):
+    record_id = world.source.create()
+    with lost(world):
+        world.source.update(record_id, "lost")
+    reconcile(world)
+    world.source.create()
+    world.faults.add("/changes", after=lambda: (world.source.update(record_id, "later"), world.once()))
+    # The record's row is now one revision ahead of the feed that put-back has read.
+    assert left_alone(put_back(world)) == {record_id: "changed"}

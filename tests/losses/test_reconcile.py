@@ -1,0 +1,116 @@
+"""A reconcile tells a loss from a delete."""
+
+import pytest
+
+from tests.commands.support import APPLY, steamcall_stream
+from tests.losses.support import causes, kept, lost, reconcile, stored_text
+from tests.support.world import STREAM
+
+
+@pytest.mark.both
+def test_each_kept_row_has_its_cause_and_a_mere_change_is_not_kept(world):
+    source = world.source
+    names = "updated reviewed rejected deleted hidden conflict changed erased lost_and_erased".split()  # noqa: SIM905
+    ids = {name: source.create(name) for name in names}
+    source.review(ids["hidden"], "rejected")
+    with lost(world):
+        source.update(created := source.create(), "created, then updated")
+        source.delete(source.create("created, then deleted"))
+        source.review(ids["reviewed"], "approved")
+        source.review(ids["rejected"], "rejected")
+        for name in ("updated", "conflict", "lost_and_erased"):
+            source.update(ids[name], f"{name} by us")
+        source.delete(ids["deleted"])
+        source.delete(ids["hidden"])
+    for name in ("conflict", "conflict", "changed"):
+        source.update(ids[name], "since the restore")
+    source.delete(ids["erased"])
+    source.delete(ids["lost_and_erased"])
+    source.create("new since the restore")
+    expected = {"lost_create": 1, "lost_update": 1, "lost_review": 2, "lost_delete": 2, "conflict": 1, "unknown": 0}
+    assert world.run("reconcile", STREAM, "--json").json()["causes"] == expected
+    said = world.run(*APPLY).out
+    assert "2 deleted records are back" in said
+    assert f"consumer put-back {STREAM}" in said
+    history = world.run("history", STREAM, "--json").json()
+    assert history["causes"] == history["events"][-1]["causes"] == expected
+    assert causes(world) == {
+        created: "lost_create",
+        ids["updated"]: "lost_update",
+        ids["reviewed"]: "lost_review",
+        ids["rejected"]: "lost_review",
+        ids["deleted"]: "lost_delete",
+        ids["hidden"]: "lost_delete",
+        ids["conflict"]: "conflict",
+    }
+    assert "erased" not in stored_text(world)
+    assert world.mirror() == source.visible()
+
+
+def test_the_feed_is_read_only_from_the_fork(world):
+    world.source.write(2000, "creates", words=2)
+    with lost(world):
+        world.source.create()
+    world.qilbee.counts.clear()
+    world.source.create()
+    assert reconcile(world)["causes"]["lost_create"] == 1
+    assert world.qilbee.count("/changes") == 1
+
+
+def test_a_restore_to_before_the_first_load(world):
+    source = world.source
+    updated, changed = source.create(), source.create()
+    backup = world.qilbee.backup()
+    source.update(updated)
+    source.update(created := source.create())
+    world.once()
+    world.restore(backup)
+    source.update(changed)
+    reconcile(world)
+    assert causes(world) == {updated: "lost_update", created: "lost_create"}
+
+
+@pytest.mark.both
+def test_a_mirror_that_went_back_has_lost_nothing(world):
+    ids = world.source.write(3, "creates")
+    world.once()
+    backup = world.destination.backup()
+    world.source.delete(ids[0])
+    world.source.update(ids[1])
+    world.source.create()
+    world.once()
+    world.destination.restore(backup)
+    done = reconcile(world)
+    assert (done["added"], done["changed"], done["removed"], kept(world)) == (1, 1, 1, {})
+
+
+def test_a_delete_while_halted_erases_what_an_earlier_reconcile_kept(world):
+    record_id = world.source.create()
+    with lost(world):
+        world.source.update(record_id, "jane roe")
+    reconcile(world)
+    assert "jane roe" in stored_text(world)
+    with lost(world):
+        world.source.create()
+    world.source.delete(record_id)
+    reconcile(world, "INC-2")
+    assert "jane roe" not in stored_text(world)
+
+
+def test_a_source_with_no_evidence_keeps_every_row_as_unknown(world):
+    with steamcall_stream(world) as steamcall:
+        world.once()
+        steamcall.write(10)
+        assert reconcile(world)["causes"]["unknown"] == len(kept(world)) > 0
+        assert "Nothing can be written back" in world.run("put-back", STREAM, code=2).err
+
+
+@pytest.mark.both
+def test_one_kept_row_can_be_erased(world):
+    with lost(world):
+        first, second = world.source.create("jane roe"), world.source.create()
+    reconcile(world)
+    assert "--prune" in world.run("history", STREAM, "--record", first, code=2).err
+    assert world.run("history", STREAM, "--prune", "--record", first, "--json").json()["pruned"] == 1
+    assert list(kept(world)) == [second]
+    assert "no kept row" in world.run("history", STREAM, "--prune", "--record", first).out
