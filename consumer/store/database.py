@@ -33,9 +33,8 @@ class Dialect(NamedTuple):
     find: str  # where {part} starts in {text}, from 1; or 0
     byte_size: str  # of {text}
     record_text: str  # the primary text of `witness_records r`
-    of_stream: str  # joins `witness_records r` to `witness_streams s` in a view
     in_handler: str  # true inside a handler's transaction
-    fail: str  # a condition that raises {message}
+    guard: str  # {tables} and a WHERE that raises {refusal} unless it is NULL, after the query's filters on streams
     skip_locked: str
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
 

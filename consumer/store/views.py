@@ -16,11 +16,12 @@ def definitions(dialect: Dialect) -> dict[str, str]:
     state, found = schema.state_of(dialect.now_millis), {}
     for source, view in source_views().items():
         columns = ", ".join(f"{expression(dialect, column)} AS {column.name}" for column in view.columns)
-        rows = f"""FROM witness_streams s CROSS JOIN witness_records r
-            WHERE {dialect.of_stream} AND s.source = '{source}' AND s.loaded = 1
-            AND nullif({schema.unexpired(dialect.now_millis)}, false) IS NOT NULL"""
-        found[view.name] = f"SELECT s.name AS stream, {columns} {rows} AND {guard(dialect, view.name)} IS NOT NULL"
-        found[UNCHECKED + view.name] = f"SELECT s.name AS stream, {columns}, {state} AS stream_state {rows}"
+        tables = "witness_streams s CROSS JOIN witness_records r"
+        shown = f"r.stream_id = s.id AND s.source = '{source}' AND {schema.visible(dialect.now_millis)}"
+        guarded = dialect.guard.format(tables=tables, refusal=refusal(dialect, view.name))
+        found[view.name] = f"SELECT s.name AS stream, {columns} FROM {guarded} AND {shown}"
+        unchecked = f"SELECT s.name AS stream, {columns}, {state} AS stream_state FROM {tables} WHERE {shown}"
+        found[UNCHECKED + view.name] = unchecked
 
     def entries(table: str, action: str, reason: str) -> str:
         applied_at = dialect.timestamp.format(millis="m.applied_at_millis")
@@ -53,19 +54,12 @@ def names() -> frozenset[str]:
     return frozenset(definitions(Dialect._make([""] * len(Dialect._fields))))
 
 
-def guard(dialect: Dialect, view: str) -> str:
-    """Raises for a row of a halted or blocked stream.
-
-    It names `r` so that it is tried only at the join, after every filter on the stream alone. A join with
-    `stream_status` comes first too, as long as PostgreSQL expects more than one row of the view. `Dialect.of_stream`
-    sees to that, and each other condition is written as IS NOT NULL, which it expects to be nearly always true.
-    """
+def refusal(dialect: Dialect, view: str) -> str:
+    """The error for a row of `witness_streams s`, or NULL if it may be read."""
     state = schema.state_of(dialect.now_millis)
-    message = f"""'stream ' || s.name || ' is ' || {state} || ' (' || coalesce(s.halted, s.reason, '')
-        || '), so its rows may be wrong. Run `consumer status`, or read {UNCHECKED}{view}'"""
-    return f"""CASE WHEN s.halted IS NULL AND s.state <> 'blocked' THEN true
-        WHEN r.id < 0 OR {state} = 'stopped' OR {dialect.in_handler} THEN true
-        ELSE {dialect.fail.format(message=message)} END"""
+    return f"""CASE WHEN {state} NOT IN ('halted', 'blocked') OR {dialect.in_handler} THEN NULL
+        ELSE 'stream ' || s.name || ' is ' || {state} || ' (' || coalesce(s.halted, s.reason, '')
+        || '), so its rows may be wrong. Run `consumer status`, or read {UNCHECKED}{view}' END"""
 
 
 def expression(dialect: Dialect, column: Column) -> str:

@@ -72,7 +72,7 @@ MUTATIONS = {
     "a scan resumes": ("engine/load.py", "stored.resume if stored else None", "None"),
     "a scan's derived rule waits for its end": ("store/transaction.py", "if not self.progress.scan:\n            self.enforce_derived", "if True:\n            self.enforce_derived"),
     "a scan's derived rule runs": ("engine/load.py", "ids=ids))", "ids=[]))"),
-    "a load's rows show only when it ends": ("store/views.py", "AND s.loaded = 1", ""),
+    "a load's rows show only when it ends": ("store/schema.py", "s.loaded = 1 AND", "1 = 1 AND"),
     "a verify follows each scan": (SOURCE, "scan_needs_verify = True", "scan_needs_verify = False"),
     "verify waits for the writer": ("engine/jobs/verify.py", "        stream = self._stream\n", "        return True\n        stream = self._stream\n"),
     "reconcile keeps lost rows": ("engine/load.py", "transaction.keep(judged.kept)", "pass"),

@@ -47,6 +47,18 @@ def test_only_a_query_that_reaches_a_halted_stream_fails(one_halted):
     assert world.rows(states) == [("cache", "halted"), ("other", "stopped")]
 
 
+def test_the_documented_query_holds_whatever_the_planner_believes(world):
+    world.source.activate()
+    backup = world.qilbee.backup()
+    loaded(world, 1)
+    world.restore(backup)
+    world.once(code=3)
+    [documented] = blocks(sections("reading.md")["Plain SQL"], "sql")
+    for table in ("witness_streams", "witness_records"):
+        world.rows(f"ANALYZE {table}")
+        assert world.rows(documented, [0]) == []
+
+
 def test_a_handler_may_read_every_stream(one_halted):
     world = one_halted
     use_handler(world, 'assert db.execute("SELECT count(*) FROM memories").fetchone()[0] > 30')

@@ -18,8 +18,10 @@ TYPES = {
 }
 # For the planner: any one stream may come to fill a table, so only the other ids narrow a query. -1 means all differ.
 DISTINCT_VALUES = {"stream_id": 1, "record_id": -1, "source_id": -1, "event_id": -1}
-FAIL_FUNCTION = """CREATE OR REPLACE FUNCTION witness_fail(message text) RETURNS boolean LANGUAGE plpgsql
-    STABLE PARALLEL SAFE COST 1 AS $$ BEGIN RAISE object_not_in_prerequisite_state USING MESSAGE = message; END $$"""
+CHECK_FUNCTION = """CREATE OR REPLACE FUNCTION witness_check(refusal text) RETURNS boolean LANGUAGE plpgsql
+    VOLATILE PARALLEL SAFE COST 2000 AS $$ BEGIN
+    IF refusal IS NOT NULL THEN RAISE object_not_in_prerequisite_state USING MESSAGE = refusal; END IF;
+    RETURN true; END $$"""
 
 
 class PostgresEditor:
@@ -61,7 +63,7 @@ class PostgresEditor:
         self.sql.run(f"CREATE INDEX witness_search ON witness_records USING gin (({WORDS})) {options}")
 
     def put_view(self, name: str, query: str) -> None:
-        self.sql.run(f"{FAIL_FUNCTION}; GRANT EXECUTE ON FUNCTION witness_fail TO PUBLIC")
+        self.sql.run(f"{CHECK_FUNCTION}; GRANT EXECUTE ON FUNCTION witness_check TO PUBLIC")
         self.sql.run(f"CREATE OR REPLACE VIEW {name} AS {query}")
 
     def copy_grants(self, name: str, models: list[str]) -> None:

@@ -41,9 +41,12 @@ DIALECT = Dialect(
     find="strpos({text}, {part})",
     byte_size="octet_length({text})",
     record_text="coalesce(r.text, substr(r.record, r.text_at::int, r.text_length::int)::json #>> '{}')",
-    of_stream="r.stream_id = ANY(ARRAY[s.id, s.id, s.id])",  # with no statistics, a plain = is expected to give one row
     in_handler="current_setting('witness.guest', true) = 'on'",
-    fail="witness_fail({message})",
+    # The planner takes this one-row `unnest` for several rows, and the check for a costly one. So it checks each stream
+    # once, and only after a join with `stream_status` that may leave the stream out, whatever its statistics say.
+    # The last condition is always true, and keeps it from caching a stream's rows for those several rounds.
+    guard="""{tables} CROSS JOIN LATERAL unnest(array_append('{{}}', {refusal})) refusal
+        WHERE witness_check(refusal) AND (r.stream_id > 0 OR s.id < 0)""",
     skip_locked="FOR UPDATE SKIP LOCKED",
 )
 

@@ -28,9 +28,10 @@ DIALECT = Dialect(
     find="instr({text}, {part})",
     byte_size="length(CAST({text} AS BLOB))",
     record_text=RECORD_TEXT,
-    of_stream="r.stream_id = s.id",
     in_handler="(SELECT in_handler FROM witness_schema) = 1",
-    fail="json_extract('{{}}', {message})",  # only a trigger may RAISE, but the error for a bad path quotes it
+    # Only a trigger may RAISE, but an error quotes a bad JSON path. Naming `r` puts this in the innermost loop.
+    guard="""{tables} WHERE (s.halted IS NULL AND s.reason IS NULL
+        OR {refusal} IS NULL OR r.id < 0 OR json_extract('{{}}', {refusal}))""",
     skip_locked="",
     # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
     all_rows="json_group_array(json_array({columns}))",
