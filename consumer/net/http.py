@@ -77,6 +77,7 @@ class HttpConnection:
         )
 
     def send(self, request: Request) -> Response:
+        known = self._socket
         with self._guarded(request.seconds):
             answer = self._transport.handle_request(
                 httpx.Request(
@@ -92,7 +93,8 @@ class HttpConnection:
             encoding = headers.get("content-encoding", "") if "Accept-Encoding" in request.headers else ""
             self._open, self._chunks = answer, decoded(answer.iter_raw(), encoding)
             body = b"" if request.streamed and answer.status_code == 200 else self._whole_body()
-        return Response(answer.status_code, headers, body, self._reopened_at, time.monotonic(), seconds)
+        new = self._socket is not known
+        return Response(answer.status_code, headers, body, self._reopened_at, time.monotonic(), seconds, new)
 
     def receive(self) -> bytes:
         with self._guarded(None):

@@ -58,6 +58,7 @@ class Response(NamedTuple):
     reopened_at: float  # when its connection last had to be made anew, on the monotonic clock
     answered_at: float
     seconds: float  # from sending the request until its answer began: the round trip and the server's work
+    new_connection: bool = False  # then `seconds` may include a proxy's own connecting
 
     @property
     def is_json_object(self) -> bool:

@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from consumer.base import jsontext
+from consumer.sandbox import Server
 from consumer.sources.qilbeedb.wire import parse
+from tests.effects.support import SECRET
 from tests.engine.support import halts, loaded, reconcile
+from tests.engine.test_gateway import Receiver
 from tests.support.world import STREAM
 
 ODD = {
@@ -29,7 +32,6 @@ def write_each(world):
     return [world.source.create("odd tea", data=odd(kind), metadata={"it": odd(kind)}) for kind in ODD]
 
 
-@pytest.mark.xfail(reason="same_content still recurses")
 @pytest.mark.both
 def test_odd_records_are_stored_as_sent_and_every_command_takes_them(world):
     ids = write_each(world)
@@ -47,6 +49,18 @@ def test_odd_records_are_stored_as_sent_and_every_command_takes_them(world):
     assert world.mirror() == world.source.visible()
     exported = world.run("history", STREAM, "--export", "-").out
     assert all(before[key] in exported for key in ids[: len(ODD)])
+
+
+def test_a_webhook_gets_odd_records_as_sent(world):
+    receiver = Receiver()
+    (world.folder / "secret").write_text(SECRET)
+    with Server(receiver) as server:
+        world.config["webhooks"] = {"indexer": {"url": server.url, "secret_file": "secret"}}
+        for _ in range(2):
+            write_each(world)
+            world.once()
+    sent = b"".join(receiver.bodies).decode()
+    assert all(text in sent for text in world.source.visible().values())
 
 
 @pytest.mark.both

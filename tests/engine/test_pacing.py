@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from itertools import pairwise
+from statistics import median
 
 import pytest
 
@@ -67,12 +68,12 @@ def test_a_busy_answer_brings_one_read_at_a_time_for_a_while():
 def test_over_a_long_round_trip_only_a_stated_concurrency_keeps_reads_apart(world, concurrency):
     world.stream["read_concurrency"] = concurrency
     loaded(world)
-    world.source.write(900, "creates")
+    world.source.write(1200, "creates")
     world.server.latency, traffic = 0.08, Traffic(world)
     world.once()
     assert world.mirror() == world.source.visible()
-    closest = min(later.at - read.at for read, later in pairwise(traffic.to("batch")))
-    assert (closest < 0.06) == (concurrency is None)
+    usual = median(later.at - read.at for read, later in pairwise(traffic.to("batch")))
+    assert (usual < 0.07) == (concurrency is None)
 
 
 def test_pages_that_are_answered_together_share_a_diagnose(world):

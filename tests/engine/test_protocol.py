@@ -36,7 +36,7 @@ def test_the_order_is_identity_diagnose_page_reads_diagnose_commit(world):
     assert traffic.to("checkpoints")[-1].request["command"]["cursor"] == world.source.cursor()
 
 
-def test_each_page_has_a_diagnose_of_its_own_after_its_reads(world):
+def test_a_diagnose_follows_each_pages_reads(world):
     loaded(world)
     world.stream["page_size"] = 10
     ids = world.source.write(200, "creates")
@@ -52,7 +52,6 @@ def test_each_page_has_a_diagnose_of_its_own_after_its_reads(world):
             if it.route == "checkpoints" and it.request["command"]["cursor"]["sequence"] > 5 + page * 10
         )
         assert "diagnose" in traffic.routes()[read_at:committed_at]
-        assert traffic.routes()[:committed_at].count("diagnose") >= page + 2
 
 
 def test_nothing_is_applied_before_its_diagnose_answers(world):

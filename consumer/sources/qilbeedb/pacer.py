@@ -58,7 +58,7 @@ class ReadPacer:
         return not self._in_flight[False] and self._in_flight[True] < self.width
 
     def _learn(self, response: Response) -> None:
-        if response.status == 200:
+        if response.status == 200 and not response.new_connection:
             self._read_seconds.append(response.seconds)
         elif response.status in BUSY:
             self._busy_until = monotonic() + BUSY_SECONDS
