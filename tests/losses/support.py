@@ -17,7 +17,7 @@ def lost(world):
     world.source.activate()
     world.once()
     backup = world.qilbee.backup()
-    yield backup
+    yield
     world.once()
     world.restore(backup)
     time.sleep(0.002)  # no restore takes less than a tick of the server's clock

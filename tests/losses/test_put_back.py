@@ -5,6 +5,7 @@ import struct
 import threading
 from random import Random
 
+import msgspec
 import pytest
 
 from consumer.base.text import timestamp
@@ -210,3 +211,38 @@ def test_a_write_that_the_worker_applies_in_mid_run_is_not_overwritten(world):
     world.faults.add("/changes", after=lambda: (world.source.update(record_id, "later"), world.once()))
     # The record's row is now one revision ahead of the feed that put-back has read.
     assert left_alone(put_back(world)) == {record_id: "changed"}
+
+
+def test_a_second_restore_to_an_older_backup_before_any_put_back(world):
+    source = world.source
+    updated = source.create("old")
+    world.once()
+    older = world.qilbee.backup()
+    source.create("lost second")
+    with lost(world):
+        source.update(updated, "lost first")
+        before = texts(world)
+    reconcile(world)
+    world.restore(older)
+    reconcile(world, "INC-2")
+    assert (counts(put_back(world)), texts(world)) == ([1, 1, 0, 0], before)
+
+
+def test_a_private_scope_needs_its_own_subject(world):
+    world.stream["scope"]["visibility"], world.source = "private", world.qilbee.partition(visibility="private")
+    with lost(world):
+        world.source.create("private")
+    reconcile(world)
+    other = world.qilbee.issue_key(subject="other", capabilities=["memory_read", "memory_write"])
+    assert "subject_id 'other'" in world.run(*PUT_BACK[:3], "--key-env", "KEY", env={"KEY": other}, code=2).err
+    assert (counts(put_back(world)), texts(world)) == ([1, 0, 0, 0], ["private"])
+
+
+def test_a_record_that_the_server_now_refuses_stops_no_other(world):
+    deep = world.source.create()
+    with lost(world):
+        world.source.update(deep, data=msgspec.Raw(b"[" * 20_000 + b"]" * 20_000))
+        world.source.create("plain")
+    reconcile(world)
+    done = world.run(*PUT_BACK, "--json", code=1).json()
+    assert (counts(done), left_alone(done)) == ([1, 0, 0, 0], {deep: "refused"})

@@ -5,9 +5,9 @@ Each function returns None where nothing of ours was lost, and `unknown` whereve
 
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Raw, Struct
 
+from consumer.base import jsontext
 from consumer.losses import Cause
 from consumer.model import Record, same_content
 from consumer.sources.qilbeedb.events import Event
@@ -154,11 +154,11 @@ def before_fork(event: Event, lost_revision: int, lost_at_millis: int, fork: For
 
 def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
     """Whether more than a review was lost."""
-    parts = msgspec.json.decode(ours.json, type=Parts)
+    parts = jsontext.decode(ours.json, Parts)
     if bytes(parts.review) == b"null":
         return True
     if seen.listed:
-        theirs = msgspec.json.decode(seen.listed.json, type=Parts)
+        theirs = jsontext.decode(seen.listed.json, Parts)
         return not same_content(str(parts.payload, "utf-8"), str(theirs.payload, "utf-8"))
     if ours.sources or (seen.last and seen.last.revision == ours.revision - 1):
         return False

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from consumer.base import jsontext
 from consumer.losses import RESTORED_FROM, Kind, Task, Version
 from consumer.model import Record
 from consumer.sources.qilbeedb.wire import Scope
@@ -19,7 +20,6 @@ LOST_REJECTION = "put-back: a rejection that a restore lost"
 
 encode = msgspec.json.Encoder(decimal_format="number").encode
 exact = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal).decode
-members = msgspec.json.Decoder(dict[str, Raw]).decode  # each value stays as it was written
 
 
 class Review(Struct):
@@ -34,7 +34,12 @@ class Stored(Struct):
 
 
 def parts(record: Record) -> Stored:
-    return msgspec.json.decode(record.json, type=Stored)
+    return jsontext.decode(record.json, Stored)
+
+
+def members(text: Raw | bytes) -> dict[str, Raw]:
+    """Each value stays as it was written."""
+    return jsontext.decode(bytes(text), dict[str, Raw])
 
 
 def create(scope: Scope, record: Record, stored: Stored, sources: Sequence[Version]) -> str:
