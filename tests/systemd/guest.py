@@ -203,8 +203,8 @@ def a_group_reads_the_mirror_with_the_service_up_or_down_but_not_the_config():
     count = f"sqlite3.connect('file:{MIRROR}?mode=ro', uri=True).execute('SELECT count(*) FROM memories').fetchone()[0]"
     for step in ("true", "systemctl stop witness-consumer", "consumer-admin verify search-cache"):
         sh(step)
-        assert int(sh(f'sudo -u app python3 -c "import sqlite3; print({count})"')) > 0
-    sh(f"sudo -u app cat {CONFIG}", code=1)
+        assert int(sh(f'runuser -u app -- python3 -c "import sqlite3; print({count})"')) > 0
+    sh(f"runuser -u app -- cat {CONFIG}", code=1)
 
 
 CHECKS = [
