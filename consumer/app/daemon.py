@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from consumer.app import assembly
+from consumer.app.discovery import check_group, groups_among
 from consumer.app.fleet import Fleet, selected
 from consumer.app.restart import RestartWatch
 from consumer.base.backoff import Backoff, persist
@@ -60,7 +61,7 @@ class Daemon:
         return self._fleet.destination.database.sizes() if self._fleet else {}
 
     def ready(self) -> bool:
-        return bool(self._fleet and self._fleet.streams and not self._fleet.leases.error)
+        return bool(self._fleet and self._fleet.config and not self._fleet.leases.error)
 
     def destination_error(self) -> str | None:
         """Why the destination cannot be opened or reached, while that is so."""
@@ -96,6 +97,8 @@ class Daemon:
             assembly.source_of(self._config.streams[name], self._network)
             handler_of(self._config, name)
         targets_of(self._config, names, self._network)
+        for name in groups_among(self._config, self._patterns):
+            check_group(self._config, name, self._network)
 
     async def _work(self, reloading: asyncio.Event) -> None:
         fleet = await persist(self._start, Backoff(self._runtime.random), math.inf)
@@ -180,7 +183,8 @@ class Daemon:
 
     def _outcome(self) -> int:
         states = {live.state for live in self.live_statuses()}
-        return exit_code_of(states) or int(State.WAITING in states)
+        undiscovered = self._fleet and self._fleet.discovery_error
+        return exit_code_of(states) or (undiscovered.exit_code if undiscovered else int(State.WAITING in states))
 
 
 def exit_within(seconds: float, code: int) -> None:

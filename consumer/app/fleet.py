@@ -1,30 +1,42 @@
 """The streams that one process runs, and the helpers that serve them, kept in line with a config."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
-from fnmatch import fnmatchcase
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from consumer.app import assembly
+from consumer.app.discovery import Discovery, check_group, groups_among
 from consumer.app.stalls import watch_stalls
-from consumer.base.runtime import race
+from consumer.base.backoff import Backoff, persist
+from consumer.base.logs import log
+from consumer.base.runtime import Condition, race
 from consumer.base.secrets import Key
-from consumer.config import Config
+from consumer.config import Config, globs
 from consumer.delivery.dispatcher import Dispatcher
 from consumer.delivery.webhook import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.leases import Leases
 from consumer.engine.stream import Stream
 from consumer.engine.supervise import show_stored, supervise
-from consumer.errors import Misconfigured
+from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.net.network import Network
+from consumer.store import members
+
+GRANTS_SECONDS = 60
+GRANTS_RETRY_SECONDS = 5
+
+Settings = tuple[object, ...]
 
 
 def selected(config: Config, patterns: Sequence[str]) -> list[str]:
-    names = [name for name in config.streams if any(fnmatchcase(name, glob) for glob in patterns or ["*"])]
-    if not config.streams:
+    names = globs.matching(config.streams, *patterns or ["*"])
+    if not (config.streams or config.groups):
         raise Misconfigured("There is no stream to run. Add one to the config, or see `consumer init --help`.")
-    if not names:
+    if not (names or groups_among(config, patterns)):
         raise Misconfigured(f"No stream matches --streams {' '.join(patterns)}. `consumer status --all` lists them.")
     return names
 
@@ -34,8 +46,13 @@ class Fleet:
         self.destination, self.leases = destination, Leases(destination)
         self.streams: dict[str, Stream] = {}  # replaced, never changed, since other threads read it
         self.dispatcher = Dispatcher(destination, {}, {})
+        self.config: Config | None = None  # the one in force, with its members
+        self.discovery_error: ConsumerError | None = None  # of `run --once`
+        self._discovery, self._reloaded = Discovery(destination, network), Condition()
+        self._configuring, self._reloads = asyncio.Lock(), 0
+        self._members_version: object = None
         self._network, self._patterns, self._once = network, patterns, once
-        self._settings: dict[str, object] = {}
+        self._settings: dict[str, Settings] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}  # with those of removed streams that are still leaving
         self._helpers: list[asyncio.Task[None]] = []
         self._helped: object = None
@@ -43,8 +60,33 @@ class Fleet:
 
     async def configure(self, config: Config) -> None:
         """Restarts only the streams whose settings differ. If it raises, what was running still is."""
+        for name in groups_among(config, self._patterns):
+            check_group(config, name, self._network)
+        async with self._configuring:
+            await self._apply(config, {})
+        self._reloads += 1
+        self._reloaded.notify()
+
+    async def _take_up_members(self) -> None:
+        """Starts the members that any process has recorded, and stops those dropped. It is no reload of the rest."""
+        async with self._configuring:
+            config = self.config
+            if config and config.groups and await self.destination.read(members.version) != self._members_version:
+                await self._apply(config, self._settings)
+
+    async def _apply(self, config: Config, known: Mapping[str, Settings]) -> None:
+        """The files of the streams in `known` are not read again."""
+        version = None
+        if config.groups:
+            version, recorded = await self.destination.read(lambda sql: (members.version(sql), members.every(sql)))
+            config = config.with_members(recorded)
+        await self._run_streams(config, known)
+        self.config, self._members_version = config, version
+
+    async def _run_streams(self, config: Config, known: Mapping[str, Settings]) -> None:
         names = selected(config, self._patterns)
-        settings = {name: settings_of(config, name) for name in names}
+        kept = {name: it for name, it in known.items() if it[0] is config.streams.get(name)}
+        settings = {name: kept.get(name) or settings_of(config, name) for name in names}
         fresh = {
             name: assembly.stream_of(config, name, self.destination, self._network)
             for name in names
@@ -54,6 +96,7 @@ class Fleet:
         used = {hook: it for name in names for hook, it in config.webhooks_of(name).items()}
         helped = (settings, used, [it.endpoint() for it in used.values()], config.receiver)
         if helped == self._helped:
+            self._settings = settings
             return
         targets = targets_of(config, names, self._network)
         dispatcher = Dispatcher(self.destination, streams, targets, self.dispatcher.counts)
@@ -62,6 +105,8 @@ class Fleet:
             from consumer.app.inbox import Inbox
 
             helpers.append(Inbox(config, streams, self.destination).run)
+        for name in fresh.keys() & config.members.keys() & self.streams.keys() - self.leases.rows.keys():
+            self._tasks[name].cancel()  # dropped and brought back: its old consumer id must not claim the new row
         await self.leases.register(list(fresh.values()))
         await dispatcher.register()
         await stop(self._helpers)
@@ -84,13 +129,48 @@ class Fleet:
             self.leases.run(),
             watch_stalls(lambda: self.streams.values(), self.leases, self._network),
             self._until_failure(),
+            *(() if self._once else (self._watch_members(), self._watch_grants())),
         )
+
+    async def _watch_members(self) -> None:
+        said = None
+        while True:
+            await self.leases.next_tick()
+            try:
+                with contextlib.suppress(Retryable):  # the leases report a destination that is down
+                    await self._take_up_members()
+                said = None
+            except ConsumerError as error:
+                if said != (said := f"New members cannot start. {error.message}"):
+                    log(logging.ERROR, "members_failed", said)
+
+    async def _watch_grants(self) -> None:
+        while True:
+            reloads, errors = self._reloads, await self._look_for_members()
+            seconds = GRANTS_RETRY_SECONDS if any(isinstance(it, Retryable) for it in errors) else GRANTS_SECONDS
+            await self._reloaded.until(partial(lambda seen: self._reloads != seen, reloads), seconds)
+
+    async def _look_for_members(self) -> list[ConsumerError]:
+        if not (config := self.config):
+            return []
+        errors = [await self._discovery.look(config, name) for name in groups_among(config, self._patterns)]
+        return [error for error in errors if error]
 
     async def _until_failure(self) -> None:
         await asyncio.shield(self._failure)
 
     async def caught_up(self) -> None:
-        await asyncio.wait(self._tasks.values())
+        async def find_members() -> None:
+            errors = await self._look_for_members()
+            await self._take_up_members()
+            self.discovery_error = next(iter(errors), None)
+            if isinstance(self.discovery_error, Retryable):
+                raise self.discovery_error
+
+        if self.config and self.config.groups:
+            await persist(find_members, Backoff(self.destination.runtime.random), math.inf)
+        if self._tasks:
+            await asyncio.wait(self._tasks.values())
         if self._failure.done():
             await self._failure
         await self.dispatcher.drained()
@@ -123,7 +203,7 @@ class Fleet:
         return task
 
 
-def settings_of(config: Config, name: str) -> object:
+def settings_of(config: Config, name: str) -> Settings:
     """With what its key, certificate and header files now hold, so that a reload notices a change there."""
     stream = config.streams[name]
     return stream, Key(stream.api_key_file, stream.api_key_env).value, stream.endpoint()

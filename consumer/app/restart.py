@@ -23,7 +23,8 @@ class RestartWatch:
 
     def changed_modules(self, config: Config) -> list[str]:
         """Among the handlers' packages, and whatever else was imported from the config's folder."""
-        packages = {it.handler.partition(":")[0].partition(".")[0] for it in config.streams.values() if it.handler}
+        handlers = [it.handler for it in (*config.streams.values(), *config.groups.values()) if it.handler]
+        packages = {handler.partition(":")[0].partition(".")[0] for handler in handlers}
         changed = []
         for name, module in list(sys.modules.items()) if packages else ():
             path = getattr(module, "__file__", None) or ""

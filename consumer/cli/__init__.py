@@ -22,6 +22,7 @@ COMMANDS = {
     "history": "List halts and repairs; export or prune the rows that they kept.",
     "search": "Search a mirror's records.",
     "init": "Write a config from a URL and a key.",
+    "discover": "Record the scopes that a group matches, with an administrator's key.",
     "doctor": "Check a set-up, and say how to fix it.",
     "runbook": "Print what to do for a halt, a block or an alert.",
     "activate": "Start a stream's journal, with a writer's key.",

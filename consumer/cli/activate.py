@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
+from consumer.app.members import load
 from consumer.base.runtime import Threads
 from consumer.base.secrets import Key
 from consumer.cli.jobs import journal_of, run_job
 from consumer.cli.options import config_option, json_option, key_options, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import load
 
 
 @click.command()

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from consumer.app.members import load
 from consumer.base.runtime import Threads
 from consumer.cli.jobs import journal_of, run_job
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, progress_bar, say
-from consumer.config import load
 
 
 @click.command()

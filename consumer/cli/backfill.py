@@ -3,10 +3,11 @@ from pathlib import Path
 import click
 
 from consumer.app import assembly
+from consumer.app.members import load
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import Config, load
+from consumer.config import Config
 from consumer.delivery.commands import HANDLER, backfill_handler, backfill_target
 from consumer.delivery.target import RECORDS
 from consumer.delivery.webhook import Webhook

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.jobs import open_destination, run_job, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import load
 from consumer.delivery import commands
 from consumer.engine.handle import Destination
 from consumer.errors import Misconfigured

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.findings import print_gaps
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import cell, print_json, print_table, say
-from consumer.config import load
 from consumer.engine.jobs.diagnose import diagnosis
 from consumer.errors import exit_code_of
 

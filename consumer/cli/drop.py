@@ -5,11 +5,12 @@ from pathlib import Path
 import click
 
 from consumer.app import assembly
+from consumer.app.members import load
 from consumer.base.runtime import Threads
 from consumer.cli.jobs import open_destination, run_job, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, progress_bar, say
-from consumer.config import Config, load
+from consumer.config import Config
 from consumer.delivery.commands import deliver_removals
 from consumer.delivery.handler import handler_of
 from consumer.delivery.waiting import queue_of
@@ -36,7 +37,7 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
     \b
     Example: consumer drop search-cache --yes
     """
-    config = load(path)
+    config = load(path, dropped=everywhere)
     with open_destination(config, name, "write") as database:
         with database.read() as sql:
             row, followers = stored_row(sql, config, name, dropped=everywhere), cursors.find(sql, [name])
@@ -56,7 +57,9 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
     say(f"Dropped {name}: {listed}.")
     if not everywhere and (webhooks or row.progress.handler):
         say(f"Its handler and receivers keep their copies. To empty them: `consumer drop {name} --everywhere`")
-    if name in config.streams:
+    if name in config.members:
+        say(f"It stays dropped. To follow it again: `consumer discover --again {name}`")
+    elif name in config.streams:
         say(f"Next: remove [streams.{name}] from {path}, or a worker's next start brings it back, empty.")
 
 

@@ -33,12 +33,14 @@ def unused_name(wanted: str, taken: Mapping[str, object]) -> str:
     return name
 
 
-def as_toml(destination: str, streams: Mapping[str, Table], folder: Path) -> str:
+def as_toml(destination: str, section: str, streams: Mapping[str, Table], folder: Path) -> str:
     """For a config in `folder`, from which its relative paths start."""
 
     def value(it: Any) -> str:
         if isinstance(it, dict):
             return f"{{ {', '.join(pairs(it))} }}"
+        if isinstance(it, list):
+            return f"[{', '.join(map(value, it))}]"
         if isinstance(it, Path):  # not resolved: a mounted secret is a link whose target changes
             whole = it.expanduser().absolute()
             return value(str(whole.relative_to(folder) if whole.is_relative_to(folder) else whole))
@@ -51,5 +53,5 @@ def as_toml(destination: str, streams: Mapping[str, Table], folder: Path) -> str
     lines = ["# Written by `consumer init`. config.example.toml shows every setting.", "", "[destination]"]
     lines += pairs({"url": destination})
     for name, stream in streams.items():
-        lines += ["", f"[streams.{value(name) if '.' in name else name}]", *pairs(stream)]
+        lines += ["", f"[{section}.{value(name) if '.' in name else name}]", *pairs(stream)]
     return "\n".join([*lines, ""])

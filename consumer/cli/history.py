@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from consumer.app.members import load
 from consumer.base.files import new_file
 from consumer.base.text import timestamp
 from consumer.cli import export
@@ -12,7 +13,6 @@ from consumer.cli.findings import counts, print_causes
 from consumer.cli.jobs import open_destination, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, print_table, progress_bar, say
-from consumer.config import load
 from consumer.errors import Misconfigured
 from consumer.store import history as stored
 from consumer.store import kept

@@ -5,10 +5,11 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from consumer.app.members import load
 from consumer.base.text import listed
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import Config, load
+from consumer.config import Config
 from consumer.delivery.waiting import described
 from consumer.errors import Misconfigured
 from consumer.store import cursors, database_of

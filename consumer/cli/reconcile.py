@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.findings import counts, differences, print_causes, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_error, print_json, say
-from consumer.config import Config, load
+from consumer.config import Config
 from consumer.config.values import identifier
 from consumer.engine.jobs import reconcile as engine
 from consumer.errors import ConsumerError, Misconfigured

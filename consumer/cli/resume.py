@@ -2,10 +2,10 @@ from pathlib import Path
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import load
 from consumer.engine.jobs.resume import resume as resume_stream
 
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.jobs import not_applicable, open_destination
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import load
 from consumer.reader import HITS_MAX, Hit, Mirror, Stale
 from consumer.sources import registry
 from consumer.store import streams

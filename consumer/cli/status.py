@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import load
 from consumer.errors import exit_code_of
 from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, problems_of
 from consumer.ops.status import leftovers_note, statuses

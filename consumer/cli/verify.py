@@ -3,11 +3,11 @@ from pathlib import Path
 
 import click
 
+from consumer.app.members import load
 from consumer.cli.findings import differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
-from consumer.config import load
 from consumer.engine.jobs.verify import verify as verify_stream
 from consumer.sources import registry
 

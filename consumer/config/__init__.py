@@ -1,6 +1,6 @@
 """The config: `settings` says what it holds, and `loading` reads it and explains its mistakes."""
 
 from consumer.config.loading import load
-from consumer.config.settings import BaseStream, Config, Remote, WebhookSettings
+from consumer.config.settings import BaseGroup, BaseStream, Config, Remote, WebhookSettings
 
-__all__ = ["BaseStream", "Config", "Remote", "WebhookSettings", "load"]
+__all__ = ["BaseGroup", "BaseStream", "Config", "Remote", "WebhookSettings", "load"]

@@ -75,8 +75,8 @@ def environment() -> dict[str, Any]:
     if not variables():
         return {}
     # A variable is text or JSON by its setting's type, so the parser must know every source's settings.
-    streams: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
-    source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(streams, {})))
+    tables: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
+    source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(tables, {}), groups=(tables, {})))
     source.env_vars = {name.lower(): os.environ[name] for name in variables()}
     for name in variables():
         if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:
@@ -88,7 +88,8 @@ def environment() -> dict[str, Any]:
 
 
 def stream_classes() -> list[type[Section]]:
-    return [registry.descriptor(name).settings() for name in registry.NAMES]
+    streams = [registry.descriptor(name).settings() for name in registry.NAMES]
+    return [*streams, *filter(None, (it.group_class() for it in streams))]
 
 
 def as_variable(name: str) -> str:
@@ -109,8 +110,8 @@ def overlaid(under: Any, over: Any) -> Any:
 
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
-    defaults, streams = settings.get("defaults", {}), settings.get("streams", {})
-    if not (isinstance(defaults, dict) and isinstance(streams, dict)):
+    defaults, streams, groups = (settings.get(name, {}) for name in ("defaults", "streams", "groups"))
+    if not all(isinstance(it, dict) for it in (defaults, streams, groups)):
         return settings
     for source, inherited in defaults.items():
         if source not in registry.NAMES:
@@ -118,14 +119,21 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         known = registry.descriptor(source).settings().model_fields
         if isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
             raise Misconfigured(unknown_setting(("defaults", source, min(unknown))))
-    return settings | {"streams": {name: inheriting(name, own, defaults) for name, own in streams.items()}}
+    return settings | {
+        "streams": {name: inheriting(name, own, defaults) for name, own in streams.items()},
+        "groups": {name: inheriting(None, own, defaults) for name, own in groups.items()},
+    }
 
 
-def inheriting(name: str, own: Any, defaults: dict[str, Any]) -> Any:
+def inheriting(name: str | None, own: Any, defaults: dict[str, Any]) -> Any:
+    """With no `name` it is a group, which passes over the defaults that only a stream can have."""
     if not isinstance(own, dict) or (source := str(own.get("source"))) not in registry.NAMES:
         return own
-    merged: dict[str, Any] = overlaid(defaults.get(source, {}), own)
-    return registry.descriptor(source).settings().implied(name) | merged
+    stream, inherited = registry.descriptor(source).settings(), defaults.get(source, {})
+    if name is not None:
+        return stream.implied(name) | overlaid(inherited, own)
+    known = (stream.group_class() or stream).model_fields
+    return overlaid({key: inherited[key] for key in known if key in inherited}, own)
 
 
 def source_names() -> str:

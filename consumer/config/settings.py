@@ -1,5 +1,8 @@
 """The settings, with their defaults and limits. Those of one source are in its folder."""
 
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -11,8 +14,9 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from consumer.base.location import is_postgres, mistake_in
 from consumer.base.secrets import read_secret
 from consumer.base.text import listed
+from consumer.config import globs, values
 from consumer.config import headers as extra_headers
-from consumer.config import values
+from consumer.config.members import Member, ScopeFields
 from consumer.errors import Misconfigured
 from consumer.net.network import Endpoint
 from consumer.net.tls import TlsFiles
@@ -103,6 +107,11 @@ class BaseStream(Remote):
         return {}
 
     @classmethod
+    def group_class(cls) -> "type[BaseGroup] | None":
+        """For a source whose scopes can be listed."""
+        return None
+
+    @classmethod
     def from_options(cls, table: dict[str, Any]) -> Self:
         """For `init`, whose mistakes are in its options and not in a file."""
         try:
@@ -125,14 +134,48 @@ class BaseStream(Remote):
     def needs_receiver(self) -> bool:
         return False
 
+    @property
+    def tenant(self) -> str | None:
+        return None
 
-def of_its_source(table: Any) -> Any:
-    """Reads a stream's table with the settings class of the source that it names."""
+    @property
+    def subject(self) -> str | None:
+        return None
+
+    @property
+    def place(self) -> object:
+        """Equal for two streams that would mirror the same records."""
+        return None
+
+    def place_of(self, scope: ScopeFields, owner: str | None = None) -> object:
+        """The `place` of a stream with these settings and that scope, which is private to `owner` or else to us."""
+        return None
+
+
+class BaseGroup(BaseStream):
+    """Stands for one stream for each scope that it matches."""
+
+    @abstractmethod
+    def matches(self, scope: ScopeFields) -> bool: ...
+
+    @abstractmethod
+    def member_name(self, group: str, scope: ScopeFields, *, digest: bool = False) -> str:
+        """With `digest`, the name to use if the usual one is taken."""
+
+    @abstractmethod
+    def stream(self, member: Member) -> BaseStream: ...
+
+
+def of_its_source(table: Any, *, group: bool = False) -> Any:
+    """Reads a stream's or a group's table with the settings class of the source that it names."""
     if not isinstance(table, dict):
         return table
     if str(table.get("source")) not in registry.NAMES:
         raise PydanticCustomError("unknown_source", "names no source")
-    return registry.descriptor(table["source"]).settings().model_validate(table)
+    stream = registry.descriptor(table["source"]).settings()
+    if (kind := stream.group_class() if group else stream) is None:
+        raise ValueError(f"{table['source']} has no scopes to make a group of. Move it to [streams]")
+    return kind.model_validate(table)
 
 
 class WebhookSettings(Remote):
@@ -164,8 +207,10 @@ class Config(BaseSettings):
     receiver: Receiver | None = None
     defaults: dict[str, dict[str, Any]] = {}
     streams: dict[values.Name, Annotated[BaseStream, BeforeValidator(of_its_source)]] = {}
+    groups: dict[values.GroupName, Annotated[BaseGroup, BeforeValidator(partial(of_its_source, group=True))]] = {}
     webhooks: dict[values.Name, WebhookSettings] = {}
     _folder: Path = Path()
+    _members: dict[str, Member] = {}
 
     @classmethod
     def settings_customise_sources(
@@ -188,13 +233,35 @@ class Config(BaseSettings):
             if stream.needs_receiver and not self.receiver:
                 raise ValueError(f"streams.{name} has webhook_keys_file, so it needs a [receiver] section")
         for name, webhook in self.webhooks.items():
-            if unknown := set(webhook.streams or ()) - set(self.streams):
+            if unknown := [it for it in webhook.streams or () if not globs.could_match(it, self.streams, self.groups)]:
                 raise ValueError(f"webhooks.{name}.streams names {min(unknown)!r}, which is no stream")
         return self
 
     @property
     def folder(self) -> Path:
         return self._folder
+
+    @property
+    def members(self) -> Mapping[str, Member]:
+        """Those of `streams` that come from a group."""
+        return self._members
+
+    def with_members(self, recorded: Iterable[Member], *, dropped: bool = False) -> Self:
+        """A copy whose streams include each member that its group still matches, unless `[streams]` has its scope."""
+        known = self._members
+        streams = {name: it for name, it in self.streams.items() if name not in known}
+        places, members = {it.place for it in streams.values()}, {}
+        for member in recorded:
+            group = self.groups.get(member.group)
+            wanted = member.name not in streams and (dropped or not member.dropped)
+            if group and wanted and group.matches(member.scope) and group.place_of(member.scope) not in places:
+                members[member.name] = member
+                streams[member.name] = (
+                    self.streams[member.name] if known.get(member.name) == member else group.stream(member)
+                )
+        copy = self.model_copy(update={"streams": streams})
+        copy._members = members
+        return copy
 
     def destination_url(self) -> str:
         """A PostgreSQL URL, which may hold a password, or the path of a SQLite file."""
@@ -206,11 +273,7 @@ class Config(BaseSettings):
     def webhooks_of(self, name: str) -> dict[str, WebhookSettings]:
         """A stream with a private scope reaches only the webhooks that name it."""
         private = self.stream(name).private
-        return {
-            hook: webhook
-            for hook, webhook in self.webhooks.items()
-            if (not private if webhook.streams is None else name in webhook.streams)
-        }
+        return {hook: it for hook, it in self.webhooks.items() if globs.admits(it.streams, name, private=private)}
 
     def stream(self, name: str) -> BaseStream:
         if name not in self.streams:

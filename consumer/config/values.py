@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from consumer.base.text import UNPRINTABLE
 from consumer.net.network import host_and_port
@@ -33,6 +33,15 @@ def identifier(bytes_max: int) -> Callable[[str], str]:
         return value
 
     return check
+
+
+def globs(value: Any) -> Any:
+    each = value if isinstance(value, list) else [value]
+    if not each or not all(isinstance(it, str) for it in each):
+        raise ValueError('must be a glob or a list of globs, such as "clerk-*"')
+    for glob in filter(None, each):
+        identifier(1024)(glob)
+    return value
 
 
 def matching(pattern: str, wanted: str) -> Callable[[str], str]:
@@ -77,12 +86,17 @@ def address(value: str) -> str:
 
 File = Annotated[Path, AfterValidator(beside_config)]
 Identifier = Annotated[str, AfterValidator(identifier(256))]
+Globs = Annotated[str | tuple[str, ...], BeforeValidator(globs)]
 Url = Annotated[str, AfterValidator(http_url)]
 BaseUrl = Annotated[Url, AfterValidator(base_url)]
 Address = Annotated[str, AfterValidator(address)]
 Name = Annotated[
     str,
     AfterValidator(matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "up to 128 letters, digits, '-', '_' or '.'")),
+]
+GroupName = Annotated[
+    str,
+    AfterValidator(matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}", "up to 48 letters, digits, '-' or '_', but no '.'")),
 ]
 Variable = Annotated[
     str, AfterValidator(matching(r"[A-Z_][A-Z0-9_]{0,63}", "the upper-case name of a variable, not the key"))

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from consumer.base.secrets import Key
+from consumer.errors import Misconfigured
 from consumer.losses import SourceWriter
 from consumer.ports import Intake, Journal, Source, View
 from consumer.reasons import Reason
 
 if TYPE_CHECKING:
+    from consumer.config.members import ScopeFields
     from consumer.config.settings import BaseStream
     from consumer.doctor.results import Results
     from consumer.net.network import Endpoint, Network
@@ -21,6 +23,21 @@ Opened = TypeVar("Opened", bound=Source)
 Table = dict[str, Any]
 Asked = Mapping[str, str | None]
 """The scope options of `init`."""
+
+
+class Listed(NamedTuple):
+    scope: ScopeFields
+    owner: str | None  # the subject that it is private to
+
+
+class Directory(Protocol):
+    """Where a group's members come from. Both methods raise `Blocked` for a key that is not the one meant."""
+
+    async def granted(self) -> list[ScopeFields] | None:
+        """The scopes that the key itself names, or None if it has a policy in their place."""
+
+    async def listed(self) -> list[Listed] | None:
+        """With an administrator's key: every scope that holds records, or None if the key is another tenant's."""
 
 
 class Descriptor(ABC, Generic[Settings, Opened]):
@@ -52,6 +69,14 @@ class Descriptor(ABC, Generic[Settings, Opened]):
     async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
         """For `init`: each stream's settings, with words to name it by. `reach` has those that lead to the server."""
         return [(self.view.name, reach)]
+
+    async def first_group(self, network: Network, reach: Table, scopes: Table) -> tuple[Table, bool]:
+        """For `init`: the settings of a group with these globs, and whether a worker finds its members by itself."""
+        raise Misconfigured("This source has no scopes to make a group of. Give each option once, with no glob.")
+
+    def directory(self, settings: Settings, network: Network, key: Key | None = None) -> Directory | None:
+        """`settings` may be a group's. It reads the files that they name, and sends nothing."""
+        return None
 
     async def doctor(
         self, source: Opened, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]

@@ -10,7 +10,7 @@ OWNED_TABLES = (
     *("witness_displaced", "witness_seen", "witness_inbox", "witness_gaps", "witness_cursors", "witness_refusals"),
 )
 """Each row of these belongs to the stream that its `stream_id` names."""
-TABLES = ("witness_schema", "witness_views", "witness_streams", *OWNED_TABLES)
+TABLES = ("witness_schema", "witness_views", "witness_streams", "witness_members", *OWNED_TABLES)
 
 
 class NeedsMigration(Misconfigured):

@@ -10,6 +10,7 @@ import pytest
 
 from consumer.cli import COMMANDS
 from tests.commands.support import APPLY, blocks, exported, halted, sections, webhook
+from tests.groups.support import DISCOVER, grouped
 from tests.support.world import STREAM
 
 REFERENCE = sections("commands.md")
@@ -85,6 +86,8 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     check("doctor")
     check("activate", STREAM, "--key-file", "writer.key")
     check("drop", STREAM, "--yes")
+    grouped(world, 1)
+    check(*DISCOVER)
     assert not any(unchecked.values())
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from consumer.app import daemon
 from consumer.base import backoff, secrets
-from consumer.config import load, loading, settings
+from consumer.config import load, loading, members, settings
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import budget as guest
 from consumer.sources.qilbeedb import feed
-from consumer.sources.qilbeedb.settings import QilbeeStream, Scope
+from consumer.sources.qilbeedb.settings import QilbeeStream, Scope, ScopeGlobs
 from consumer.sources.steamcall import deliveries, sse
 from consumer.sources.steamcall.settings import SteamCallStream
 
@@ -24,6 +24,7 @@ HEADINGS = {
     settings.Ops: ["`[ops]`"],
     settings.Receiver: ["`[receiver]`"],
     Scope: ["QilbeeDB scopes"],
+    ScopeGlobs: ["Group scopes"],
     QilbeeStream: [STREAM, "QilbeeDB streams", CONNECTION],
     SteamCallStream: [STREAM, "SteamCall streams", CONNECTION],
     settings.WebhookSettings: ["`[webhooks.NAME]`", CONNECTION],
@@ -61,6 +62,7 @@ def test_the_limits_page_gives_the_codes_figures():
     page = (DOCS / "limits.md").read_text()
     rows = [
         f"The config | {loading.CONFIG_BYTES_MAX >> 20} MiB",
+        f"Members of one group | {members.MEMBERS_MAX:,}",
         f"URL file | {secrets.SECRET_BYTES_MAX >> 10} KiB",
         f"{http.RESPONSE_BYTES_MAX >> 20} MiB",
         f"event stream | {sse.CHARACTERS_MAX:,} characters",

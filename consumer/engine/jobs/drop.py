@@ -8,7 +8,7 @@ from consumer.engine.takeover import takeover
 from consumer.model import Removal, Step
 from consumer.reasons import Reason, explain
 from consumer.sources import registry
-from consumer.store import cursors
+from consumer.store import cursors, members
 from consumer.store.database import Sql
 from consumer.store.schema import OWNED_TABLES
 from consumer.store.streams import Progress, StreamRow
@@ -74,6 +74,7 @@ def no_record(text: str) -> NoReturn:
 
 def finish(transaction: Transaction, row: StreamRow, keeping: bool) -> None:
     sql, now = transaction.sql, transaction.progress
+    members.mark_dropped(sql, row.name)
     for table in OWNED_TABLES:
         if not (keeping and table in KEPT_FOR_EFFECTS):
             transaction.records.clear(table)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from consumer.ports import Column, Journal, View
 from consumer.reasons import Reason
-from consumer.sources.descriptor import Asked, Descriptor, Table
+from consumer.sources.descriptor import Asked, Descriptor, Directory, Table
 
 if TYPE_CHECKING:
     from consumer.base.secrets import Key
@@ -57,6 +57,16 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
         from consumer.sources.qilbeedb.setup import discover
 
         return await discover(network, reach, asked)
+
+    async def first_group(self, network: Network, reach: Table, scopes: Table) -> tuple[Table, bool]:
+        from consumer.sources.qilbeedb.setup import first_group
+
+        return await first_group(network, reach, scopes)
+
+    def directory(self, settings: QilbeeStream, network: Network, key: Key | None = None) -> Directory:
+        from consumer.sources.qilbeedb.directory import Scopes
+
+        return Scopes(settings, network, key)
 
     async def doctor(
         self, source: Qilbee, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]

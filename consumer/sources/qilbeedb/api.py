@@ -38,7 +38,7 @@ WRITER_ROUTES = {  # a server that lacks these can still be followed
     "review": "/api/v1/memory/reviews",
     "review_state": "/api/v1/memory/reviews/state",
 }
-PATHS = ROUTES | WRITER_ROUTES
+PATHS = ROUTES | WRITER_ROUTES | {"workspaces": "/api/v1/company/memory/workspaces"}
 HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "gzip"}
 REQUESTS_IN_FLIGHT = 8
 ENVELOPE_DEPTH = 5  # all that lies deeper in an answer is inside a record, which is decoded by itself
@@ -80,11 +80,11 @@ class Api:
         }
         self._paced = network.pool(endpoint, "paced batch", READS_IN_FLIGHT_MAX)
 
-    async def call(self, route: str, body: object, answer: type[T]) -> tuple[T, Response]:
+    async def call(self, route: str, body: object, answer: type[T], query: str = "") -> tuple[T, Response]:
         """With no body, the request is a GET."""
         headers = {"Authorization": f"Bearer {self.key.value}", **HEADERS}
         method, content = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        request = Request(route, method, PATHS[route], headers, content, self._seconds)
+        request = Request(route, method, PATHS[route] + query, headers, content, self._seconds)
         response = await retry_while_busy(partial(self._send, request), self.runtime, self._seconds)
         if response.status != 200:
             raise self._failure(route, response)

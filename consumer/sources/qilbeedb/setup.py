@@ -12,10 +12,13 @@ from consumer.reasons import Reason
 from consumer.sources.descriptor import Asked, Table
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
-from consumer.sources.qilbeedb.settings import QilbeeStream
+from consumer.sources.qilbeedb.settings import QilbeeGroup, QilbeeSettings, QilbeeStream
 
 TO_FOLLOW = ("memory_read", "memory_checkpoint")
 TO_ACTIVATE = ("memory_read", "memory_write")
+NO_SUCH_SCOPE = (
+    "The key has no such scope. Check --project, --agent, --mission and --visibility, or have it granted one."
+)
 
 
 class Selector(msgspec.Struct):
@@ -38,19 +41,31 @@ class Policy(msgspec.Struct):
     missions: Selector
 
 
-async def discover(network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
-    """One stream for each of the key's scopes."""
+async def introduced(network: Network, reach: Table) -> tuple[wire.Spec, Table]:
+    """What the key may do, and `reach` with whose key it is."""
     remote = BaseStream.from_options({"api_key_env": QilbeeStream.model_fields["api_key_env"].default} | reach)
     key, endpoint = Key(remote.api_key_file, remote.api_key_env), remote.endpoint()
     credential = await credential_of(Api(network, endpoint, key))
     if lacks := lacking(credential, TO_FOLLOW):
         raise Blocked(Reason.UNAUTHORIZED, f"The key lacks {lacks}.")
-    shared = reach | {"url": remote.url, "tenant_id": credential.tenant_id, "subject_id": credential.spec.subject_id}
-    if not (scopes := scopes_of(credential.spec, asked)):
-        raise Misconfigured(
-            "The key has no such scope. Check --project, --agent, --mission and --visibility, or have it granted one."
-        )
+    owner = {"tenant_id": credential.tenant_id, "subject_id": credential.spec.subject_id}
+    return credential.spec, reach | {"url": remote.url} | owner
+
+
+async def discover(network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+    """One stream for each of the key's scopes."""
+    spec, shared = await introduced(network, reach)
+    if not (scopes := scopes_of(spec, asked)):
+        raise Misconfigured(NO_SUCH_SCOPE)
     return [(words_for(scope), shared | {"scope": scope}) for scope in scopes]
+
+
+async def first_group(network: Network, reach: Table, scopes: Table) -> tuple[Table, bool]:
+    spec, shared = await introduced(network, reach)
+    group, exact = QilbeeGroup.from_options(table := shared | {"scopes": scopes}), spec.scope_policy is None
+    if exact and not any(group.matches(msgspec.structs.asdict(scope)) for scope in spec.grants):
+        raise Misconfigured(NO_SUCH_SCOPE)
+    return table, exact
 
 
 def words_for(scope: Table) -> str:
@@ -60,6 +75,13 @@ def words_for(scope: Table) -> str:
 
 async def credential_of(api: Api) -> wire.Credential:
     return (await api.call("identity", None, wire.Identity))[0].credential
+
+
+def require_identity(credential: wire.Credential, settings: QilbeeSettings) -> None:
+    theirs, ours = (credential.tenant_id, credential.spec.subject_id), (settings.tenant_id, settings.subject_id)
+    if theirs != ours:
+        said = "The key belongs to tenant {!r}, subject {!r}; the config names tenant {!r}, subject {!r}."
+        raise Blocked(Reason.IDENTITY_MISMATCH, said.format(*theirs, *ours))
 
 
 def lacking(credential: wire.Credential, needed: tuple[str, ...]) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from consumer.base.runtime import off_loop
 from consumer.base.secrets import Key
-from consumer.errors import Blocked, ConsumerError, Diverged, Halt, Refetch, Retryable
+from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
 from consumer.losses import Surveyable
 from consumer.model import Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
@@ -23,6 +23,7 @@ from consumer.sources.qilbeedb.feed import Feed
 from consumer.sources.qilbeedb.fork import find_fork, holds
 from consumer.sources.qilbeedb.horizon import Horizon, tip_of
 from consumer.sources.qilbeedb.settings import QilbeeStream
+from consumer.sources.qilbeedb.setup import require_identity
 from consumer.sources.qilbeedb.survey import FeedSurvey
 from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Checkpoint, Position
@@ -52,11 +53,7 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
         """Another tenant's key would see an empty scope, which must not pass for a restore."""
         await off_loop(self._runtime, self.key.refresh)
         credential = (await self.client.api.call("identity", None, wire.Identity))[0].credential
-        theirs = credential.tenant_id, credential.spec.subject_id
-        ours = self._settings.tenant_id, self._settings.subject_id
-        if theirs != ours:
-            said = "The key belongs to tenant {!r}, subject {!r}; the config names tenant {!r}, subject {!r}."
-            raise Blocked(Reason.IDENTITY_MISMATCH, said.format(*theirs, *ours))
+        require_identity(credential, self._settings)
         return credential
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:

@@ -38,6 +38,7 @@ NEW_TABLES = (
         "stream_id int, record_id name, name name, answer text",
         key=("stream_id", "record_id", "name"),
     ),
+    Table("witness_members", "name name, scope text, dropped int, returns int", key=("name",)),
     Table("witness_views", "name name, definition text", key=("name",)),
 )
 NEW_COLUMNS = {
