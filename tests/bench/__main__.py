@@ -19,6 +19,7 @@ BENCHMARKS = {
     "repairing": ["repair", "cold_starts", "reader"],
     "effects": ["effects", "full_outbox"],
     "fleets": ["into_postgres", "many_streams", "fairness"],
+    "migrating": ["migration"],
     "steamcall": ["sse"],
 }
 MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}

@@ -79,9 +79,9 @@ class Rig(contextlib.ExitStack):
         self.latency_ms = latency_ms
         self.call("settings", latency_ms=latency_ms, **settings)
 
-    def command(self, *arguments, code=0):
+    def command(self, *arguments, code=0, executable=COMMAND):
         server_cpu, started = self.call("stats", records=False)["cpu_seconds"], time.time()
-        process = subprocess.Popen([COMMAND, *arguments], cwd=self.folder, stdout=subprocess.DEVNULL, stderr=-1)
+        process = subprocess.Popen([executable, *arguments], cwd=self.folder, stdout=subprocess.DEVNULL, stderr=-1)
         log = process.stderr.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode, ended = os.waitstatus_to_exitcode(status), time.time()

@@ -1,5 +1,6 @@
 """Format 1, as it was released. Never change it: a new mirror starts here too, and takes the later steps."""
 
+from consumer.store.migrations.progress import Note
 from consumer.store.migrations.tables import Editor, Table, create
 
 VIEWS = ("memories", "refreshes", "coverage_gaps", "stream_status")
@@ -81,7 +82,7 @@ TABLES = (
 )
 
 
-def apply(editor: Editor) -> None:
+def apply(editor: Editor, note: Note) -> None:
     editor.initialise()
     for table in TABLES:
         create(editor, table)

@@ -1,12 +1,11 @@
 """Format 2: the mirror is a log, a webhook is a cursor in it, and a record's text is stored once."""
 
-import logging
 import time
 
-from consumer.base.logs import log
 from consumer.store.columns import jsonb_safe
 from consumer.store.database import POSITION, POSITION_BITS, Sql
 from consumer.store.migrations import format1, outbox1
+from consumer.store.migrations.progress import Note
 from consumer.store.migrations.tables import Editor, Table, create
 
 RECORDS = Table(
@@ -42,7 +41,7 @@ NEW_TABLES = (
     Table("witness_views", "name name, definition text", key=("name",)),
 )
 NEW_COLUMNS = {
-    "witness_schema": "in_handler int",
+    "witness_schema": "in_handler int, moved text",
     "witness_streams": "position int, dropped int, binding text",
     "witness_history": "position int",
     "witness_displaced": """cause text, revision u64, written_at_millis int, evidence text, new_id name,
@@ -51,10 +50,9 @@ NEW_COLUMNS = {
 OLD_RECORDS = "witness_records_1"
 RETIRED = (OLD_RECORDS, "witness_queues", "witness_outbox", "witness_backfills", "witness_metadata_1")
 ROWS_AT_ONCE = 20_000
-LOG_SECONDS = 2
 
 
-def apply(editor: Editor) -> None:
+def apply(editor: Editor, note: Note) -> None:
     sql = editor.sql
     for table, columns in NEW_COLUMNS.items():
         for column, kind in Table(table, columns).typed_columns().items():
@@ -70,27 +68,28 @@ def apply(editor: Editor) -> None:
         editor.copy_grants(name, [OLD_RECORDS])
     editor.create_table(Table("witness_metadata_1", "id serial, metadata text"))
     [(last,)] = sql.rows(f"SELECT coalesce(max(id), 0) FROM {OLD_RECORDS}")
+    note("converting the messages that wait")
     outbox1.convert(sql, OLD_RECORDS, last)
     for index in ("by_id", "by_expiry"):
         sql.run(f"DROP INDEX witness_records_{index}")
-    copy_records(sql)
+    copy_records(sql, note)
+    note("every record is copied; building the indexes")
     for statement in RECORDS.index_statements():
         sql.run(statement)
+    note("every record is copied; building the search index")
     editor.create_search_index()
 
 
-def copy_records(sql: Sql) -> None:
+def copy_records(sql: Sql, note: Note) -> None:
     """Old ids rose with each write, so they serve as positions. Each part is deleted to make room for the next."""
     [(total,)] = sql.rows(f"SELECT count(*) FROM {OLD_RECORDS}")
-    after, copied, logged_at = 0, 0, -LOG_SECONDS * 1.0
+    after = copied = 0
     literal = sql.dialect.json_quote.format(text="o.text")
     found = sql.dialect.find.format(text="o.record", part=literal)
     kept = """stream_id, record_id, revision, expires_at_millis, valid_until_millis, created_at_millis,
         modified_at_millis, event_time_millis, kind, tags, record, more_text, search_text"""
     while copied < total:
-        if time.monotonic() - logged_at > LOG_SECONDS:
-            logged_at = time.monotonic()
-            log(logging.INFO, "migrating", f"Migrating to format 2: {copied:,} of {total:,} records.")
+        note(f"{copied:,} of {total:,} records")
         part = f"SELECT id FROM {OLD_RECORDS} WHERE id > ? ORDER BY id LIMIT {ROWS_AT_ONCE}"
         [(through,)] = sql.rows(f"SELECT max(id) FROM ({part}) part", [after])
         note_metadata(sql, after, through)
