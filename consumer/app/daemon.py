@@ -14,6 +14,7 @@ from pathlib import Path
 
 from consumer.app import assembly
 from consumer.app.discovery import check_group, groups_among
+from consumer.app.erasure import erase_if_due, keep_erasing
 from consumer.app.fleet import Fleet, selected
 from consumer.app.restart import RestartWatch
 from consumer.base.backoff import Backoff, persist
@@ -104,8 +105,10 @@ class Daemon:
         fleet = await persist(self._start, Backoff(self._runtime.random), math.inf)
         await race(
             fleet.run(),
+            keep_erasing(fleet.destination),
             fleet.caught_up() if self._once else self._reload(fleet, reloading),
         )
+        await erase_if_due(fleet.destination)
 
     async def _start(self) -> Fleet:
         """One try at opening the destination and starting the streams."""

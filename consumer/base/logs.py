@@ -7,6 +7,7 @@ import sys
 import time
 
 from consumer.base.hints import completed
+from consumer.base.privacy import bare_traceback, shows_text
 from consumer.base.text import printable, timestamp
 
 logger = logging.getLogger("consumer")
@@ -21,8 +22,11 @@ class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {"time": timestamp(int(record.created * 1000)), "level": record.levelname.lower()}
         line |= getattr(record, "fields", {"event": record.name}) | {"message": record.getMessage()}
-        if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
+        if record.name == "asyncio" and not shows_text(sys.stderr):  # its later lines quote a task's result or error
+            line["message"] = record.getMessage().partition("\n")[0]
+        if record.exc_info and (error := record.exc_info[1]):
+            whole = shows_text(sys.stderr)
+            line["traceback"] = self.formatException(record.exc_info) if whole else bare_traceback(error)
         return json.dumps({name: value for name, value in line.items() if value is not None})
 
 
@@ -43,3 +47,5 @@ def configure(level: int) -> None:
     # Libraries stay at warnings: below that they log URLs, which can hold secrets.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logger.setLevel(level)
+    if not shows_text(sys.stderr):
+        sys.excepthook = lambda _, error, __: print(bare_traceback(error), file=sys.stderr)

@@ -4,6 +4,7 @@ import click
 
 from consumer.app import assembly
 from consumer.app.members import load
+from consumer.cli.erasure import show_text_option
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
@@ -21,6 +22,7 @@ from consumer.errors import Misconfigured
 @click.option("--restart", is_flag=True, help="Start from the first record, even if an earlier run was cut short.")
 @config_option
 @json_option
+@show_text_option
 def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> None:
     """Send every record of a mirror again, to a webhook or to the stream's handler. A new one needs no backfill.
 

@@ -7,6 +7,7 @@ import click
 from consumer.app import assembly
 from consumer.app.members import load
 from consumer.base.runtime import Threads
+from consumer.cli.erasure import erase_now, show_text_option
 from consumer.cli.jobs import open_destination, run_job, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, progress_bar, say
@@ -29,6 +30,7 @@ from consumer.store.streams import StreamRow
 @config_option
 @yes_option
 @json_option
+@show_text_option
 def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> None:
     """Retire a stream: delete its records and its history from the destination. The server is not contacted.
 
@@ -52,6 +54,7 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
                 raise Misconfigured(f"Dropping {name} would delete {listed}. To do that, add --yes.")
             confirm(f"Dropping {name} deletes {listed}. Go on?")
         run_job(name, partial(drop_one, config, database, row, webhooks if everywhere else None))
+        erase_now(database)
     if as_json:
         return print_json({"stream": name, "deleted": held})
     say(f"Dropped {name}: {listed}.")

@@ -51,4 +51,4 @@ def print_gaps(found: dict[str, Any]) -> None:
 
 
 def side(brief: dict[str, Any] | None) -> str | None:
-    return f"r{brief['revision']} {brief['text'][:32]}" if brief else None
+    return f"r{brief['revision']} {(brief['text'] or '')[:32]}".rstrip() if brief else None

@@ -9,6 +9,7 @@ from consumer.app.members import load
 from consumer.base.files import new_file
 from consumer.base.text import timestamp
 from consumer.cli import export
+from consumer.cli.erasure import erase_now
 from consumer.cli.findings import counts, print_causes
 from consumer.cli.jobs import open_destination, stored_row
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
@@ -54,6 +55,7 @@ def history(
             if total and record_id is None and not yes and sys.stdin.isatty():
                 confirm(f"Delete {total:,} displaced rows of {name}? They may be the only copy of lost writes.")
             pruned = export.prune(database, stream_id, mark, record_id)
+            erase_now(database)
     events = [{"at": timestamp(entry.at_millis), "kind": entry.kind, **entry.detail} for entry in entries]
     if as_json:
         totals = {"displaced": summary.actions, "causes": summary.causes, "put_back": summary.put_back}

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from consumer.app.members import load
+from consumer.cli.erasure import show_text_option
 from consumer.cli.findings import counts, differences, print_causes, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
@@ -27,6 +28,7 @@ OWN_EVIDENCE = "with your ticket or a note in place of REF"
 @click.option("--apply", "applying", is_flag=True, help="Repair. Without it, only print the plan.")
 @click.option("--evidence", metavar="REF", help="A ticket or a note, kept in the history and in the server's receipt.")
 @json_option
+@show_text_option
 def reconcile(
     name: str | None,
     path: Path,

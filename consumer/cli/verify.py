@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from consumer.app.members import load
+from consumer.cli.erasure import show_text_option
 from consumer.cli.findings import differences, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
@@ -16,6 +17,7 @@ from consumer.sources import registry
 @stream_argument
 @config_option
 @json_option
+@show_text_option
 def verify(name: str, path: Path, as_json: bool) -> None:
     """Compare a mirror with the server by content. Exits 1 on drift, and changes nothing.
 

@@ -12,7 +12,7 @@ from consumer.delivery.importing import WANTED, Apply, import_handler, place_of
 from consumer.errors import Retryable
 from consumer.model import Batch, Change, Record, Removal
 from consumer.store.database import Sql
-from consumer.store.guard import Outage
+from consumer.store.guard import REFUSED, Outage
 
 
 class Handler:
@@ -25,11 +25,13 @@ class Handler:
         except Outage as outage:
             raise outage.error from None
         except BaseException as error:  # `sys.exit()` too
-            # The error's text may quote a record or a secret, so it goes to the log and no further.
+            # The error's text may quote a record or a secret, so it is left out.
             said = f"The handler {self.name} raised {type(error).__name__}{place_of(error)}."
             named: list[Record | Removal | Change] = [*batch.puts, *batch.removals, *batch.changes]
             ids = list(dict.fromkeys(it.record_id for it in named))
             logged = f"{said} The batch's records: {listed(ids)}."
+            if REFUSED in getattr(error, "__notes__", ()):
+                logged += f" {REFUSED}"
             # Critical, since commands log nothing less.
             log(logging.CRITICAL, "handler_failed", logged, trace=True, stream=batch.stream, record_ids=ids)
             raise Retryable(f"{said} Its traceback is in the log.", halt_as="handler_failed", retry_after=1) from None

@@ -1,5 +1,6 @@
 """The destination: one store, written once over the thin port in `database`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from consumer.base.location import is_postgres
@@ -23,9 +24,12 @@ def open_database(url: str, access: Access, schema: str | None = None) -> Databa
     """
     if not is_postgres(url):
         from consumer.store.sqlite.database import Sqlite
+        from consumer.store.sqlite.mounts import require_local
 
         if schema:
             raise Misconfigured("destination.schema is for PostgreSQL only. Remove it.")
+        if access != "read":
+            require_local(Path(url))
         return Sqlite(url, "read" if access == "check" else access)
     try:
         from consumer.store.postgres.database import Postgres

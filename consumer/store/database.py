@@ -1,6 +1,6 @@
 """The little that differs between SQLite and PostgreSQL."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -115,6 +115,12 @@ class Database(Protocol):
 
     def sizes(self) -> dict[str, int]:
         """Bytes on disk: "database", and "wal" where that is ours to know."""
+
+    def erase(self, *, now: bool = False) -> Iterator[bool]:
+        """Clears deleted text from the files, if there is some and that is due or wanted `now`.
+
+        After each short step it yields whether the text is gone. It ends on False if a reader holds the text.
+        """
 
     def close(self) -> None: ...
 

@@ -38,7 +38,7 @@ def gate(world):
 def test_the_plan_counts_and_samples_each_kind_and_changes_nothing(world):
     before = halted(world)
     stored = world.rows("SELECT * FROM witness_streams"), world.source.checkpoint(STREAM)
-    plan = world.run("reconcile", STREAM, "--json").json()
+    plan = world.run("reconcile", STREAM, "--json", "--show-text").json()
     assert counts(plan) == (13, 3, 5)
     assert [len(plan["samples"][kind]) for kind in ("added", "changed", "removed")] == [5, 3, 5]
     assert {sample["mirror"]["text"] for sample in plan["samples"]["changed"]} == {"a lost update"}

@@ -57,7 +57,7 @@ def test_a_failure_rolls_back_halts_and_is_not_skipped_after_resume(following):
     world = following
     use_handler(world, COUNTING, "raise ValueError('tea ' + 'spilt')")
     world.source.write(5, "creates")
-    failed = world.once(code=3)
+    failed = world.run("run", "--once", "--show-text", code=3)
     assert world.state() == ("halted", "handler_failed")
     assert len(failed.logs("handler_failed")) == 4
     assert "ValueError: tea spilt" in failed.logs("handler_failed")[0]["traceback"]
@@ -82,7 +82,7 @@ def test_a_failure_on_an_expiry_halts_though_the_feed_is_idle(following):
     use_handler(world, "assert not batch.removals, batch.removals")
     world.source.create(valid_until_millis=in_millis(3600))
     world.once()
-    daemon = world.start(before=shift_clocks(world, DAY))
+    daemon = world.start("run", "--show-text", before=shift_clocks(world, DAY))
     world.until_state("halted", "handler_failed")
     assert "reason='expired'" in daemon.logs("handler_failed")[0]["traceback"]
 
@@ -92,7 +92,7 @@ def test_a_failure_inside_a_reconcile_shows_its_traceback_and_the_same_command_f
     with world.source.unjournaled():
         world.source.create()
     use_handler(world, "raise KeyError('shelf')")
-    assert "KeyError: 'shelf'" in world.run("reconcile", "cache", "--apply", "--evidence", "INC-2", code=1).err
+    assert "raise KeyError(" in world.run("reconcile", "cache", "--apply", "--evidence", "INC-2", code=1).err
     use_handler(world, NOTING)
     world.run("reconcile", "cache", "--apply", "--evidence", "INC-2")
     assert world.rows("SELECT batch, what FROM noted") == [("correction", "put")]

@@ -1,10 +1,12 @@
 """The differences that a plan or a verify has found: all are counted, and a few are kept to show."""
 
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from consumer.base.privacy import shows_text
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.model import Gap, Record
@@ -69,4 +71,6 @@ class ResumableFindings:
 
 
 def brief(record: Record | None) -> dict[str, Any] | None:
-    return {"revision": record.revision, "text": record.text[:SAMPLE_CHARACTERS]} if record else None
+    if record is None:
+        return None
+    return {"revision": record.revision, "text": record.text[:SAMPLE_CHARACTERS] if shows_text(sys.stdout) else None}

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from consumer.base import jsontext
+from consumer.base.privacy import unquoted
 from consumer.base.secrets import Key
 from consumer.errors import Blocked, ConsumerError, Diverged, Refetch, Retryable, TooLarge
 from consumer.net.busy import retry_while_busy
@@ -111,7 +112,7 @@ class Api:
             if route == "identity" and (misshapen or "json" not in response.headers.get("content-type", "")):
                 raise self._unsupported(route, "something else") from None
             if misshapen:
-                raise violation(f"in the answer of {PATHS[route]}, {str(error)[:200]}") from None
+                raise violation(f"in the answer of {PATHS[route]}, {unquoted(error)}") from None
             raise Retryable(f"{self._where(route)} answered with something that is not whole JSON.") from None
 
     def _failure(self, route: str, response: Response) -> ConsumerError:

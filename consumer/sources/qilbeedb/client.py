@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from consumer.base import jsontext
+from consumer.base.privacy import unquoted
 from consumer.base.runtime import monotonic
 from consumer.errors import TooLarge
 from consumer.model import Record
@@ -154,7 +155,7 @@ def record_of(raw: msgspec.Raw) -> Record:
         name = "with no id"
         with contextlib.suppress(*UNDECODABLE):
             name = repr(jsontext.decode(bytes(raw), wire.Named, depth=1).record_id[:36])
-        raise checks.violation(f"in record {name}, {str(error)[:200]}. Correct or delete it on the server") from None
+        raise checks.violation(f"in record {name}, {unquoted(error)}. Correct or delete it on the server") from None
 
 
 def held_bytes(response: Response) -> int:

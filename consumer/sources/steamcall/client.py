@@ -13,6 +13,7 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from consumer.base import jsontext
+from consumer.base.privacy import unquoted
 from consumer.base.secrets import Key
 from consumer.base.text import printable
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
@@ -136,7 +137,7 @@ class Client:
         try:
             return jsontext.decode(response.body, shape)
         except msgspec.ValidationError as error:
-            raise violation(f"in the answer of {self._where(route)}, {str(error)[:200]}") from None
+            raise violation(f"in the answer of {self._where(route)}, {unquoted(error)}") from None
         except UNDECODABLE:
             raise Retryable(f"The answer of {self._where(route)} is not whole JSON. Check the url.") from None
 

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from consumer.base import jsontext
+from consumer.base.privacy import unquoted
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import refused, unauthorized
@@ -34,7 +35,7 @@ def meaning(frame: Frame, project_id: str) -> wire.Item | CheckpointFrame | wire
     try:
         data = jsontext.decode(frame.data, SHAPES[name])
     except UNDECODABLE as error:
-        raise bad_frame(f"in a frame {name}, {str(error)[:200]}") from None
+        raise bad_frame(f"in a frame {name}, {unquoted(error)}") from None
     if isinstance(data, wire.Event | wire.Moment):
         if len(ids) != 1 or not is_cursor(ids[0]):
             raise bad_frame(f"a frame {name} does not have exactly one cursor as its id")

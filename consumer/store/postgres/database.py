@@ -86,6 +86,10 @@ class Postgres:
             query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
             return {"database": sql.rows(query, [names])[0][0]}
 
+    def erase(self, *, now: bool = False) -> Iterator[bool]:
+        """PostgreSQL's files are its own to vacuum."""
+        return iter(())
+
     def close(self) -> None:
         self._close_idle()
         with self._lock_turn:

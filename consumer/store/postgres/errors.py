@@ -41,6 +41,8 @@ def label_of(parameters: Mapping[str, Any]) -> str:
 def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: bool) -> ConsumerError:
     """Once the mirror has been `opened` the set-up was right, so a refusal may be a failover or a restore."""
     text = error.diag.message_primary or str(error)
+    if (error.sqlstate or "").startswith(("22", "P0")):  # a bad value, or a trigger's own error: either may quote a row
+        text = f"{type(error).__name__} ({error.sqlstate}); the server's log has its text"
     refusal = next((line for line in text.splitlines() if any(word in line for word in REFUSALS)), None)
     cause = " ".join((refusal or text.partition("\n")[0]).split()).rstrip(".")
     if password := parameters.get("password"):

@@ -9,9 +9,12 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from consumer.base.privacy import unquoted
 from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.store import Access, schema
 from consumer.store.database import UNFORESEEN, Lock, NoMirror, Sql
+from consumer.store.sqlite import erasure
+from consumer.store.sqlite.room import Room, transaction
 from consumer.store.sqlite.session import APPLICATION_ID, Session
 
 BUSY_SECONDS = 30
@@ -35,6 +38,8 @@ class Sqlite:
         self.label, self._path, self._access = path, Path(path).resolve(), access
         self._turn = threading.Lock()
         self._writer: Session | None = None
+        self._room: Room | None = None
+        self._eraser = erasure.Eraser(self, self._clear)
         self._readers: list[Session] = []
         self._lock_file: int | None = None
         try:
@@ -91,22 +96,30 @@ class Sqlite:
                 sizes[name] = os.path.getsize(f"{self._path}{suffix}")
         return sizes
 
+    def erase(self, *, now: bool = False) -> Iterator[bool]:
+        return self._eraser.steps(now=now)
+
     def close(self) -> None:
+        if self._room:
+            with contextlib.suppress(ConsumerError):  # the duty stays for the next process
+                self._eraser.finish_if_small()
         with self._turn, contextlib.ExitStack() as last:
+            if self._room:
+                last.callback(self._room.close)
+                with contextlib.suppress(sqlite3.Error, OSError):
+                    self._room.empty_wal()
             # A read-only connection closes last. Any other would delete the -wal and -shm files, and a
             # reader who may not write the folder cannot make them again.
             with contextlib.suppress(sqlite3.Error):
                 if self._access != "read":
                     last.callback(self._connect(["schema_version"], "ro").db.close)
-                if self._writer:
-                    empty_wal(self._writer)
             while self._readers:
                 self._readers.pop().db.close()
             if self._writer:
                 self._writer.db.close()
             if self._lock_file is not None:
                 os.close(self._lock_file)
-            self._writer = self._lock_file = None
+            self._writer = self._room = self._lock_file = None
 
     def _connect(self, pragmas: Sequence[str], mode: str = "rw") -> Session:
         uri = f"{self._path.as_uri()}?mode={'ro' if self._access == 'read' else mode}"
@@ -117,21 +130,39 @@ class Sqlite:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[Session]:
+        with self._my_turn() as writer:
+            room = self._room_of(writer)
+            quiet = time.monotonic() - self._written_at > QUIET_SECONDS
+            if quiet and self.sizes().get("wal", 0) > room.reserve + QUIET_WAL_BYTES:
+                room.empty_wal()
+            writer.dropped_records = False
+            try:
+                with room.transaction():
+                    yield writer
+                    if writer.dropped_records:
+                        writer.run(erasure.NOTE_DUTY)
+            finally:
+                self._written_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def _my_turn(self) -> Iterator[Session]:
         with self._turn, self._translated():
             self._require_same_file()
             self._writer = self._writer or self._connect(WRITER_PRAGMAS)
-            quiet = time.monotonic() - self._written_at > QUIET_SECONDS
-            if quiet and (self._writer.dropped_records or self.sizes().get("wal", 0) > QUIET_WAL_BYTES):
-                empty_wal(self._writer)
-            # Our own BEGIN: a deferred one fails at once if it reads and then meets another writer.
-            self._writer.db.execute("BEGIN IMMEDIATE")
-            try:
-                yield self._writer
-                self._writer.db.execute("COMMIT")
-            finally:
-                self._writer.db.rollback()
-                self._written_at = time.monotonic()
+            yield self._writer
             self._require_same_file()
+
+    def _room_of(self, writer: Session) -> Room:
+        """Only once the tables exist."""
+        if self._room is None:
+            for trigger in erasure.TRIGGERS:
+                writer.run(trigger)
+            self._room = Room(self._path, writer, self.read)
+        return self._room
+
+    def _clear(self, pages: range) -> bool:
+        with self._my_turn() as writer:
+            return self._room_of(writer).clear(pages)
 
     def _require_same_file(self) -> None:
         """SQLite would go on writing to a file that no one can open any more."""
@@ -164,7 +195,7 @@ class Sqlite:
         from consumer.store.migrations import migrate
         from consumer.store.sqlite.editor import SqliteEditor
 
-        with self._writing() as connection:
+        with self._my_turn() as connection, transaction(connection):
             migrate(SqliteEditor(connection))
 
     def _set_lock(self, lock: Lock, operation: int) -> None:
@@ -203,14 +234,4 @@ class Sqlite:
                 raise Retryable(f"{self.label} is busy: another program holds its write lock.") from None
             if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
                 raise Retryable(f"{self.label}: {error}. Check the disk and its free space.") from None
-            raise ConsumerError(f"{self.label}: {error}. {UNFORESEEN}") from None
-
-
-def empty_wal(writer: Session) -> None:
-    """Gives its space back, and with it the text of deleted records, unless a reader still needs it."""
-    writer.rows("PRAGMA busy_timeout = 0")
-    try:
-        [(busy, _, _)] = writer.rows("PRAGMA wal_checkpoint(TRUNCATE)")
-        writer.dropped_records &= bool(busy)
-    finally:
-        writer.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
+            raise ConsumerError(f"{self.label}: {unquoted(error)}. {UNFORESEEN}") from None

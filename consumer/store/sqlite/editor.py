@@ -33,6 +33,8 @@ class SqliteEditor:
         self._db.execute("PRAGMA legacy_alter_table = OFF")
 
     def create_search_index(self) -> None:
+        self._db.execute("DROP TABLE IF EXISTS witness_erasure")  # a new one owes a round, for any earlier index
+        self._db.execute("CREATE TABLE witness_erasure AS SELECT 1 AS unerased, NULL AS erase_at_millis")
         self._db.execute("DROP TABLE IF EXISTS witness_search")
         self._db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
         self._db.execute(
