@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from functools import partial
 
-from consumer.base.runtime import monotonic
+from consumer.base.runtime import monotonic, off_loop
 from consumer.base.text import listed
 from consumer.engine.leases import Leases, StaleTimer
 from consumer.engine.stream import Stream
 from consumer.net.network import Network
+from consumer.store.sqlite import late_reports
 
 CHECK_SECONDS = 1
 WRITE_SECONDS = 10  # twice the time between heartbeats
@@ -16,6 +18,7 @@ LOCKED = "Look for a program that holds a lock on the mirror, and check its disk
 
 async def watch_stalls(streams: Callable[[], Collection[Stream]], leases: Leases, network: Network) -> None:
     destination, timer, started = leases.destination, StaleTimer(), monotonic()
+    runtime, database = destination.runtime, destination.database
 
     def overdue(since: float | None) -> bool:
         return since is not None and monotonic() - max(since, started) > WRITE_SECONDS
@@ -28,16 +31,22 @@ async def watch_stalls(streams: Callable[[], Collection[Stream]], leases: Leases
             return f"{timeout.message} This stream waits for the same server. Next: run `consumer doctor`."
         return None
 
+    was_late = True  # a worker that was killed may have left its reports behind
     while True:
         await asyncio.sleep(CHECK_SECONDS)
         writers = [stream for stream in streams() if stream.writer]
         stuck = [stream for stream in writers if overdue(stream.running_since)]
-        none_written = overdue(destination.written_at)
-        all_wait = none_written and overdue(destination.heartbeat_at)
-        cause = leases.error or write_stall(destination.database.label, stuck)
+        none_written, late = overdue(destination.written_at), overdue(destination.heartbeat_at)
+        cause = leases.error or write_stall(database.label, stuck)
         for stream in writers:
-            waits = all_wait or stream in stuck or (none_written and overdue(stream.queued_at))
+            waits = stream in stuck or (none_written and (late or overdue(stream.queued_at)))
             stream.set_stall(server_stall(stream) or (cause if waits else None))
+        if late:
+            reports = {writer.owner: stream.live.report() for stream in writers if (writer := stream.writer)}
+            await off_loop(runtime, partial(late_reports.save, database, reports, destination.now_millis()))
+        elif was_late:
+            await off_loop(runtime, partial(late_reports.clear, database))
+        was_late = late
 
 
 def write_stall(label: str, stuck: list[Stream]) -> str:

@@ -2,22 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from consumer.base.text import listed, timestamp
-from consumer.reasons import STATES
+from consumer.reasons import STATES, State
 from consumer.sources import registry
 from consumer.store import database_of, streams
 from consumer.store.database import NoMirror, Sql
+from consumer.store.sqlite import late_reports
 from consumer.store.streams import Progress, Report
 
 if TYPE_CHECKING:  # a reader needs no config
     from consumer.config import Config
 
 SILENT = (
-    "Its worker has stopped reporting. It was killed, or it cannot write because the mirror is locked or a handler "
-    "hangs. Next: read the worker's log or its page, which name the cause."
+    "Its worker has stopped reporting. It was killed or frozen, or it cannot write to the destination. "
+    "Next: read the worker's log or its page, which name the cause."
 )
 
 
@@ -28,7 +29,7 @@ class Statuses(NamedTuple):
 
 
 def status(name: str, source: str, report: Report, progress: Progress) -> dict[str, Any]:
-    halt = progress.halt if report.state == "halted" else None
+    halt = progress.halt if report.state == State.HALTED else None
     return {
         "name": name,
         "source": source,
@@ -48,13 +49,15 @@ def status(name: str, source: str, report: Report, progress: Progress) -> dict[s
     }
 
 
-def stored_statuses(sql: Sql, now_millis: int) -> dict[str, dict[str, Any]]:
-    """A report counts only while its writer's heartbeat does."""
+def stored_statuses(sql: Sql, now_millis: int, late: Mapping[str, Report] = {}) -> dict[str, dict[str, Any]]:
+    """A report counts only while its writer's heartbeat does. `late` has newer ones, which could not be stored."""
     found = {}
     for name, row in streams.every(sql, now_millis).items():
         report = row.report
-        if report.state != row.state:
-            silent = row.state == "stopped" and row.owner is not None
+        if row.owner and row.owner in late and not row.halted:
+            report = late[row.owner]
+        elif report.state != row.state:
+            silent = row.state == State.STOPPED and row.owner is not None
             report = Report(row.state, message=SILENT if silent else None, verified_millis=report.verified_millis)
         found[name] = status(name, row.source, report, row.progress)
     return found
@@ -65,7 +68,8 @@ def statuses(config: "Config") -> Statuses:
 
     found, webhooks = {}, []
     with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
-        found, webhooks = stored_statuses(sql, int(time.time() * 1000)), obstacles(sql, config)
+        now = int(time.time() * 1000)
+        found, webhooks = stored_statuses(sql, now, late_reports.read(db, now)), obstacles(sql, config)
     unstarted = Report(message="It has never run here. Next: run `consumer run`.")
     configured = trouble_first(
         found.get(name) or status(name, settings.source, unstarted, Progress())
@@ -76,7 +80,7 @@ def statuses(config: "Config") -> Statuses:
 
 def leftovers_among(stored: dict[str, dict[str, Any]], config: "Config") -> list[str]:
     """One that is running belongs to a worker with another config."""
-    idle = ("stopped", "halted", "blocked", "waiting")
+    idle = (State.STOPPED, State.HALTED, State.BLOCKED, State.WAITING)
     return sorted(name for name, it in stored.items() if name not in config.streams and it["state"] in idle)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.engine.support import Gate, following, loaded
+from tests.engine.support import Gate, following, loaded, set_skew
 from tests.support import eventually
 
 hasty = partial(
@@ -25,6 +25,10 @@ def apply(batch, db):
 def count(world, state):
     _, text = world.get("/metrics") or (0, "")
     return len(re.findall(rf'(?m)^consumer_state{{.*state="{state}".*}} 1', text))
+
+
+def until_status(world, state):
+    return eventually(lambda: (found := world.status())["state"] == state and found, every=0.3)
 
 
 @pytest.mark.slow
@@ -55,7 +59,21 @@ def test_a_locked_mirror_is_named_though_the_stream_is_idle(world):
         eventually(lambda: count(world, "retrying"))
         assert "holds a lock on the mirror" in world.get("/")[1]
         assert "\nconsumer_lag_seconds{" not in world.get("/metrics")[1]
+        assert "holds a lock on the mirror" in until_status(world, "retrying")["message"]
     eventually(lambda: count(world, "following"))
+    until_status(world, "following")
+    eventually(lambda: not list(world.folder.glob("mirror.db-late*")))
+
+
+def test_what_a_killed_worker_said_of_a_locked_mirror_lapses(world):
+    loaded(world)
+    daemon = following(world, before=hasty)
+    with world.destination.write_lock():
+        until_status(world, "retrying")
+        daemon.kill()
+    assert (world.folder / "mirror.db-late").stat().st_mode & 0o777 == 0o600
+    [later] = world.run("status", "--json", before=set_skew(world, 30)).json()["streams"]
+    assert later["state"] == "stopped"
 
 
 @pytest.mark.both
@@ -72,5 +90,7 @@ def test_a_hung_handler_is_named_with_the_streams_that_it_holds_up(world):
     eventually(lambda: {it["stream"] for it in daemon.logs("retrying")} == held_up)
     assert all("The handler of cache probably hangs" in it["message"] for it in daemon.logs("retrying"))
     assert count(world, "retrying") == len(held_up)
+    status = until_status(world, "retrying")
+    assert "The handler of cache probably hangs" in status["message"] and status["lag_seconds"] is None
     (world.folder / "hang").unlink()
     eventually(lambda: count(world, "following") == 2)
