@@ -10,6 +10,9 @@ from consumer.base import jsontext
 Witness = NewType("Witness", str)
 """A source's proof of how far the mirror is. Only that source can read it."""
 
+Indexing = Literal["words", "stems", "none"]
+"""What a stream's search index holds."""
+
 BatchReason = Literal["load", "change", "correction", "backfill"]
 RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled", "dropped"]
 

@@ -1,17 +1,22 @@
 """Reads a mirror from an application, without the worker's config or key. It never writes."""
 
 import contextlib
+import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Self
 
 import msgspec
 
-from consumer.base.text import listed
+from consumer.base.globs import is_glob, matching
+from consumer.base.text import listed, millis_of
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured
 from consumer.model import Record
 from consumer.ops.status import stored_statuses
+from consumer.reasons import State
+from consumer.sources import registry
 from consumer.store import open_database, schema, search, streams, visible
 from consumer.store.database import Sql, storable
 from consumer.store.search import Hit
@@ -24,7 +29,7 @@ HITS_MAX = 1000
 
 
 class Stale(ConsumerError):
-    """The mirror may not equal its source. `reason` is a halt's or a block's, `not_loaded` or `not_verified`."""
+    """The mirror may not equal its source. `reason` is a halt's or a block's, or starts with `not_`."""
 
     def __init__(self, message: str, reason: str, exit_code: int = 1) -> None:
         super().__init__(message)
@@ -32,7 +37,7 @@ class Stale(ConsumerError):
 
 
 class Status(msgspec.Struct, frozen=True):
-    """One stream, as `consumer status --json` gives it."""
+    """One stream, as `consumer status --json` gives it, with its scope."""
 
     name: str
     source: str
@@ -44,6 +49,7 @@ class Status(msgspec.Struct, frozen=True):
     epoch: int
     records: int
     coverage_gaps: int
+    scope: dict[str, str | None]
 
 
 class Mirror:
@@ -91,21 +97,52 @@ class Mirror:
             after = page[-1].record_id
 
     def search(
-        self, stream: str, text: str, *, tags: Sequence[str] = (), kind: str | None = None, limit: int = 20
+        self,
+        stream: str,
+        text: str = "",
+        *,
+        tags: Sequence[str] = (),
+        kind: str | None = None,
+        limit: int = 20,
+        any: bool = False,
+        since: datetime | int | None = None,
+        until: datetime | int | None = None,
+        where: Mapping[str, str | float | bool | None] | None = None,
+        private: bool = False,
     ) -> list[Hit]:
-        """Records with every term of `text` and every one of `tags`, the best first. `kind` is an episode type."""
+        """Records with every term of `text`, or with `any` of them, that pass every filter. The best come first.
+
+        `stream` may be a glob, which takes in private streams only with `private`. `kind` is an episode type. `since`
+        and `until` bound the event time, as Unix milliseconds or as datetimes, which are UTC unless they say otherwise.
+        `where` has the values of top-level keys of the metadata.
+        """
         if not 1 <= limit <= HITS_MAX:
             raise Misconfigured(f"A search's limit must be from 1 to {HITS_MAX:,}.")
-        tags = [tags] if isinstance(tags, str) else tags
-        with self._snapshot(stream) as (sql, row, now):
-            return search.search(sql, row.id, now, text, tags=tags, kind=kind, limit=limit)
+        values = {key: it if isinstance(it, str) else json.dumps(it) for key, it in (where or {}).items()}
+        times = [millis_of(it) if isinstance(it, datetime) else it for it in (since, until)]
+        query = search.Query(
+            text, any, [tags] if isinstance(tags, str) else tags, kind, times[0], times[1], values, limit
+        )
+        with self._database.read() as sql:
+            now = int(time.time() * 1000)
+            rows = searched_by(sql, stream, now, private) if is_glob(stream) else [stored_row(sql, stream, now)]
+            for row in rows:
+                self._require_readable(row, now)
+                require_indexed(row)
+            return search.search(sql, [row for row in rows if row.progress.loaded], query, now)
+
+    def streams(self) -> list[Status]:
+        """Every stream, by name, stale ones too."""
+        with self._database.read() as sql:
+            schema.require_current(sql)
+            return statuses_of(sql, int(time.time() * 1000))
 
     def status(self, stream: str) -> Status:
         """It answers for a stale stream too."""
         with self._database.read() as sql:
             now = int(time.time() * 1000)
             stored_row(sql, stream, now)
-            return msgspec.convert(stored_statuses(sql, now)[stream], Status)
+            return next(status for status in statuses_of(sql, now) if status.name == stream)
 
     @contextlib.contextmanager
     def _snapshot(self, stream: str) -> Iterator[tuple[Sql, StreamRow, int]]:
@@ -113,11 +150,48 @@ class Mirror:
         with self._database.read() as sql:
             now = int(time.time() * 1000)
             row = stored_row(sql, stream, now)
-            if not self._allow_stale:
-                require_sound(row)
-            if self._verified_within is not None:
-                require_verified(row, now, self._verified_within)
+            self._require_readable(row, now)
             yield sql, row, now
+
+    def _require_readable(self, row: StreamRow, now_millis: int) -> None:
+        if not self._allow_stale:
+            require_sound(row)
+        if self._verified_within is not None:
+            require_verified(row, now_millis, self._verified_within)
+
+
+def statuses_of(sql: Sql, now_millis: int) -> list[Status]:
+    rows, found = streams.every(sql, now_millis), stored_statuses(sql, now_millis)
+    return [msgspec.convert(found[name] | {"scope": scope_of(rows[name])}, Status) for name in sorted(found)]
+
+
+def scope_of(row: StreamRow) -> dict[str, str | None]:
+    """The part of its binding that its view shows."""
+    binding, columns = row.progress.binding or {}, registry.descriptor(row.source).view.columns
+    return {column.name: binding.get(column.field or column.name) for column in columns if column.kind == "binding"}
+
+
+def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[StreamRow]:
+    """A stream that has no text, wants no index, or has no journal yet is left out, unless it is halted or blocked."""
+    schema.require_current(sql)
+    rows = streams.every(sql, now_millis)
+    matched = [
+        rows[name] for name in sorted(matching(rows, pattern)) if registry.descriptor(rows[name].source).searchable
+    ]
+    allowed = [row for row in matched if private or scope_of(row).get("visibility") != "private"]
+    if chosen := [row for row in allowed if row.progress.indexing != "none"]:
+        return [row for row in chosen if row.progress.binding or row.state in (State.HALTED, State.BLOCKED)]
+    if matched:
+        lack = "have search = false" if allowed else "are private. Name one, or ask for private streams with --private"
+        raise Misconfigured(f"The streams that match {pattern!r} {lack}.")
+    raise Misconfigured(f"No stream with text to search matches {pattern!r}. The mirror holds: {listed(rows)}.")
+
+
+def require_indexed(row: StreamRow) -> None:
+    if row.progress.indexing == "none":
+        raise Stale(f"{row.name} has no search index. Set search = true, and reload its worker.", "not_indexed")
+    if row.progress.reindexed is not None:
+        raise Stale(f"The search index of {row.name} is being built.", "not_indexed")
 
 
 def stored_row(sql: Sql, stream: str, now_millis: int) -> StreamRow:

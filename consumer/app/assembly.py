@@ -20,5 +20,6 @@ def source_of(settings: BaseStream, network: Network) -> Source:
 
 
 def stream_of(config: Config, name: str, destination: Destination, network: Network, *, handler: bool = True) -> Stream:
-    source = source_of(config.stream(name), network)
-    return Stream(destination, name, source, handler_of(config, name) if handler else None)
+    settings = config.stream(name)
+    stream = Stream(destination, name, source_of(settings, network), handler_of(config, name) if handler else None)
+    return stream

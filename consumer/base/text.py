@@ -17,6 +17,11 @@ def timestamp(millis: int) -> str:
     return datetime.fromtimestamp(millis / 1000, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
+def millis_of(moment: datetime) -> int:
+    """One with no time zone is in UTC."""
+    return round((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() * 1000)
+
+
 def listed(names: Collection[str], most: int = 20) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return (", ".join(list(names)[:most]) or "none") + more

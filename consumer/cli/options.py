@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 import click
 
 from consumer.base import hints
+from consumer.base.text import millis_of, timestamp
 
 
 def config_path(ctx: click.Context, _: click.Parameter, value: str | None) -> Path:
@@ -20,6 +22,16 @@ def variable_name(ctx: click.Context, _: click.Parameter, value: str | None) -> 
     if value is not None and not re.fullmatch("[A-Z_][A-Z0-9_]*", value):  # it may be the key, so it is not quoted
         raise click.BadParameter("must be the upper-case name of a variable, not the key.")
     return value
+
+
+def moment(ctx: click.Context, _: click.Parameter, value: str | None) -> int | None:
+    if value is None:
+        return None
+    try:
+        timestamp(millis := millis_of(datetime.fromisoformat(value)))
+    except (ValueError, OverflowError):
+        raise click.BadParameter("must be a time such as 2027-01-04T03:00:00Z.") from None
+    return millis
 
 
 def key_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,6 +1,5 @@
 import sys
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import click
 
 from consumer.app import assembly
+from consumer.app.members import load
 from consumer.base.secrets import Key
 from consumer.base.text import timestamp
 from consumer.cli.jobs import on_stream
-from consumer.cli.options import config_option, json_option, key_options, stream_argument
+from consumer.cli.options import config_option, json_option, key_options, moment, stream_argument
 from consumer.cli.output import print_error, print_json, print_table, say
-from consumer.config import Config, load
+from consumer.config import Config
 from consumer.engine.jobs import put_back as engine
 from consumer.engine.jobs.put_back_tasks import Choice
 from consumer.engine.stream import Stream
@@ -37,18 +37,6 @@ REASONS: Mapping[Why, str] = {
     "too_large": "its command is over the server's limit of 64 KiB",
     "refused": "the server does not accept it as a valid record",
 }
-
-
-def moment(ctx: click.Context, _: click.Parameter, value: str | None) -> int | None:
-    if value is None:
-        return None
-    try:
-        time = datetime.fromisoformat(value)
-        millis = round((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() * 1000)
-        timestamp(millis)
-    except (ValueError, OverflowError):
-        raise click.BadParameter("must be a time such as 2027-01-04T03:00:00Z.") from None
-    return millis
 
 
 @click.command("put-back")

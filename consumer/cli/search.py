@@ -1,22 +1,42 @@
+import contextlib
 from pathlib import Path
+from typing import Any
 
 import click
 
 from consumer.app.members import load
-from consumer.cli.jobs import not_applicable, open_destination
-from consumer.cli.options import config_option, json_option, stream_argument
+from consumer.base.globs import is_glob, matching
+from consumer.cli.jobs import explained, not_applicable
+from consumer.cli.options import config_option, json_option, moment, stream_argument
 from consumer.cli.output import print_json, print_table, say
+from consumer.errors import Misconfigured
 from consumer.reader import HITS_MAX, Hit, Mirror, Stale
 from consumer.sources import registry
-from consumer.store import streams
+from consumer.store import database_of, streams
+
+
+def pairs(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    found = dict(pair.split("=", 1) for pair in given if "=" in pair)
+    if len(found) < len(set(given)):
+        raise click.BadParameter("must be KEY=VALUE, with one value for each key.")
+    return found
 
 
 @click.command()
 @stream_argument
-@click.argument("text")
+@click.argument("text", default="")
 @config_option
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only records with this tag. May be repeated.")
 @click.option("--type", "kind", metavar="TYPE", help="Only records of this episode type.")
+@click.option(
+    "--any", "any_term", is_flag=True, help="Rank the records that hold any of the words. Best for questions."
+)
+@click.option("--since", metavar="TIME", callback=moment, help="Only records with this event time or a later one.")
+@click.option("--until", metavar="TIME", callback=moment, help="Only records with an earlier event time.")
+@click.option(
+    "--where", metavar="KEY=VALUE", multiple=True, callback=pairs, help="Only this metadata. May be repeated."
+)
+@click.option("--private", is_flag=True, help="Let a glob take in private streams.")
 @click.option("--limit", type=click.IntRange(1, HITS_MAX), default=20, show_default=True, help="The most to show.")
 @click.option("--allow-stale", is_flag=True, help="Search a halted or blocked stream too.")
 @click.option("--verified-within", type=click.FloatRange(0), metavar="SECONDS", help="Refuse an older verification.")
@@ -25,36 +45,44 @@ def search(
     name: str,
     text: str,
     path: Path,
-    tags: tuple[str, ...],
-    kind: str | None,
+    any_term: bool,
     limit: int,
+    private: bool,
     allow_stale: bool,
     verified_within: float | None,
     as_json: bool,
+    **filters: Any,
 ) -> None:
     """Find the records that hold every word of TEXT, the best first. TEXT is literal: it has no operators.
+
+    STREAM may be a glob. With filters and no TEXT, the latest records come first.
 
     \b
     Example: consumer search search-cache 'POL-358 refund' --tag billing
     """
+    if not text and all(value in (None, (), {}) for value in filters.values()):
+        raise Misconfigured("Give a text to search for, or a filter such as --tag.")
     config = load(path)
-    settings = config.stream(name)
-    if not registry.descriptor(settings.source).searchable:
+    if not (is_glob(name) or registry.descriptor(config.stream(name).source).searchable):
         raise not_applicable(config, name, "text to search")
-    with open_destination(config, name, "read") as database, database.read() as sql:
-        if row := streams.named(sql, name, 0):
-            row.progress.require_binding(settings.binding)
+    with explained(name), contextlib.closing(database_of(config, "read")) as database, database.read() as sql:
+        rows = streams.every(sql, 0)
+    for known in matching(rows.keys() & config.streams, name):
+        with explained(known):
+            rows[known].progress.require_binding(config.stream(known).binding)
     url, schema = config.destination_url(), config.destination.schema_name
     with Mirror(url, schema=schema, allow_stale=allow_stale, verified_within=verified_within) as mirror:
         try:
-            hits = mirror.search(name, text, tags=tags, kind=kind, limit=limit)
+            hits = mirror.search(name, text, any=any_term, limit=limit, private=private, **filters)
         except Stale as stale:
             anyway = "" if stale.exit_code == 1 else ", or search it anyway with --allow-stale"
             raise Stale(f"{stale.message} See `consumer status`{anyway}.", stale.reason, stale.exit_code) from None
     if as_json:
         print_json([described(hit) for hit in hits])
     elif hits:
-        print_table(("record", "type", "text"), [(hit.record.record_id, hit.record.kind, hit.snippet) for hit in hits])
+        lines = [(hit.stream, hit.record.record_id, hit.record.kind, hit.snippet) for hit in hits]
+        first = 0 if is_glob(name) else 1
+        print_table(("stream", "record", "type", "text")[first:], [line[first:] for line in lines])
     else:
         say("No record matches.")
 
@@ -62,4 +90,4 @@ def search(
 def described(hit: Hit) -> dict[str, object]:
     record = hit.record
     found = {"record_id": record.record_id, "revision": record.revision, "type": record.kind, "tags": record.tags}
-    return found | {"score": hit.score, "snippet": hit.snippet}
+    return found | {"score": hit.score, "snippet": hit.snippet, "stream": hit.stream}

@@ -8,6 +8,7 @@ import asyncio
 from consumer.base.runtime import forever, race
 from consumer.engine.jobs.verify import verify_after_scan
 from consumer.engine.load import fill_handler, handler_is_behind, load
+from consumer.engine.reindex import index_is_behind, reindex
 from consumer.engine.stream import Stream
 from consumer.ports import Feed
 
@@ -15,7 +16,8 @@ from consumer.ports import Feed
 async def follow(stream: Stream, *, once: bool) -> None:
     """Stage 1, diagnose: nothing is fetched until the server has confirmed the stored witness."""
     open_feed = await stream.diagnose()
-    if handler_is_behind(stream) or not stream.progress.loaded:
+    if index_is_behind(stream) or handler_is_behind(stream) or not stream.progress.loaded:
+        await reindex(stream)
         await fill_handler(stream)
         await load(stream)
         open_feed = await stream.diagnose()

@@ -8,7 +8,7 @@ from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.live import WORKING
 from consumer.engine.pacing import CommitPace
 from consumer.errors import Halt
-from consumer.model import Verdict
+from consumer.model import Indexing, Verdict
 from consumer.ports import Checkpointed, Confirmed, OpenFeed, Source, Verifiable
 from consumer.reasons import State, explain
 from consumer.sources import registry
@@ -25,6 +25,7 @@ class Stream(StreamHandle):
         self.verifier = source if isinstance(source, Verifiable) else None
         self.live.source, self.live.server = source.kind, source.server
         self.clock = destination.clocks[source.server]
+        self.indexing: Indexing = "words"  # as its settings ask
         self.advances = 0  # counts successes that show an error to be over, and so reset the backoff
         self.stall: str | None = None
         self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck

@@ -1,11 +1,11 @@
 """The little that differs between SQLite and PostgreSQL."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from consumer.errors import ConsumerError
-from consumer.model import Db
+from consumer.model import Db, Indexing
 
 NUL, NO_NUL = "\0", "\ufffd"  # PostgreSQL refuses the one, so both databases get the other
 POSITION_BITS = 47
@@ -29,6 +29,7 @@ class Dialect(NamedTuple):
     json_text: str  # the top-level {field} of {column}
     json_flag: str
     has_tag: str  # true when r.tags holds the parameter
+    has_metadata: str  # of a key, a text, and a JSON scalar or NULL: true when r.metadata has either there
     json_quote: str  # {text} as a JSON string
     find: str  # where {part} starts in {text}, from 1; or 0
     byte_size: str  # of {text}
@@ -39,13 +40,16 @@ class Dialect(NamedTuple):
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
 
 
-class Match(NamedTuple):
-    """The parts of a query over `witness_records r` that find and rank a search's phrases."""
+class Ranking(NamedTuple):
+    """What to search for, and where."""
 
-    tables: str
-    condition: str
-    score: str  # higher is better
-    params: Sequence[Any]  # for `tables` and `condition`, in order
+    stream_ids: list[int]  # in order
+    records: int  # in those streams
+    phrases: Sequence[str]  # each its indexed words, with a space between
+    any_term: bool
+    condition: str  # on `witness_records r`
+    params: Sequence[Any]
+    limit: int
 
 
 class Lock(NamedTuple):
@@ -70,8 +74,11 @@ class Sql(Protocol):
     def texts(self, query: str, params: Sequence[Any]) -> list[str]:
         """The one column, named `record`, of many rows. It holds JSON."""
 
-    def search_text(self, text: str, more_text: str) -> str | None:
-        """What this database stores of a record's words."""
+    def search_text(self, indexing: Indexing, text: str, more_text: str) -> str | None:
+        """What this database stores of a record's words. A row for which it is empty is not indexed."""
+
+    def set_search_texts(self, texts: Mapping[int, str | None]) -> None:
+        """Indexes consecutive rows anew, by id."""
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
         """Inserts the rows with these ids into `witness_records` and its search index."""
@@ -81,7 +88,8 @@ class Sql(Protocol):
     def discard(self, table: str, through_id: int) -> None:
         """Frees the first rows of a table that is about to be dropped, where that saves space."""
 
-    def match(self, phrases: Sequence[str]) -> Match: ...
+    def rank(self, ranking: Ranking) -> list[tuple[Any, ...]]:
+        """The id, the score and the record id of the best rows. A higher score is better."""
 
     def handler_db(self) -> AbstractContextManager[Db]:
         """For a handler, which may neither end the transaction nor write our tables."""

@@ -1,21 +1,23 @@
 """One stream's records, and the notes kept about them, inside one transaction."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from consumer.model import Gap, Record, Removal, StoredMark, StoredRow
+from consumer.model import Gap, Indexing, Record, Removal, StoredMark, StoredRow
 from consumer.ports import Due, Note
 from consumer.store import coverage, inbox
 from consumer.store.columns import COLUMNS, as_rows
 from consumer.store.database import Sql, u64
-from consumer.store.log import key_of
+from consumer.store.log import END, key_of
 from consumer.store.views import CURRENT_MARK
 
 RANGE_ROWS = 250
+REINDEXED_ROWS = 1000
 RANGE_BYTES = 4 * 2**20
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
@@ -103,17 +105,33 @@ class Records:
         self.delete("witness_refusals", ids)
         return {record_id: row for record_id, (_, row) in rows.items()}
 
-    def add(self, records: Sequence[Record], after: int, evidence: Mapping[str, str]) -> None:
+    def add(
+        self, records: Sequence[Record], after: int, evidence: Mapping[str, str], indexing: Indexing = "words"
+    ) -> None:
         """Gives them the positions that follow `after`."""
         if not records:
             return
         # In id order, so that each page of the index is visited once.
         stream_id, records = self.stream_id, sorted(records, key=attrgetter("record_id"))
         ids = range(key_of(stream_id, after + 1), key_of(stream_id, after + 1 + len(records)))
-        rows = as_rows(stream_id, ids.start, records, evidence, self._now_millis, self.sql.search_text)
+        rows = as_rows(
+            stream_id, ids.start, records, evidence, self._now_millis, partial(self.sql.search_text, indexing)
+        )
         self.sql.add_records(COLUMNS, rows, ids)
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
+
+    def reindex(self, after: int, indexing: Indexing) -> int | None:
+        """Indexes the next rows anew. Returns the position that it has reached, or None at the end."""
+        base, sql = key_of(self.stream_id, 0), self.sql
+        found = sql.rows(
+            f"""SELECT id, {sql.dialect.record_text}, coalesce(more_text, '') FROM witness_records r
+            WHERE id > ? AND id <= ? ORDER BY id LIMIT {REINDEXED_ROWS}""",
+            [base + after, base + END],
+        )
+        if found:
+            sql.set_search_texts({key: sql.search_text(indexing, text, more_text) for key, text, more_text in found})
+        return found[-1][0] - base if len(found) == REINDEXED_ROWS else None
 
     def mark(
         self, removals: Sequence[Removal], after: int, revisions: Mapping[str, int], evidence: Mapping[str, str]

@@ -19,7 +19,11 @@ class NeedsMigration(Misconfigured):
 
 def visible(now_millis: str) -> str:
     """What the views show of `witness_records r`, joined to `witness_streams s`."""
-    return f"s.loaded = 1 AND (r.expires_at_millis IS NULL OR r.expires_at_millis > {now_millis})"
+    return f"s.loaded = 1 AND {unexpired(now_millis)}"
+
+
+def unexpired(now_millis: str) -> str:
+    return f"(r.expires_at_millis IS NULL OR r.expires_at_millis > {now_millis})"
 
 
 def state_of(now_millis: str) -> str:

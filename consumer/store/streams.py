@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from consumer.errors import Blocked, Misconfigured
-from consumer.model import Witness
+from consumer.model import Indexing, Witness
 from consumer.ports import ResumePoint
 from consumer.reasons import Reason
 from consumer.store import schema
@@ -74,6 +74,8 @@ class Progress(Struct, frozen=True):
     fill: Fill | None = None
     handler_left_at: int | None = None  # the position up to which a retired handler's tables are right
     drop_everywhere: bool = False
+    indexing: Indexing = "words"
+    reindexed: int | None = None  # while the index is being rebuilt: the position that this has reached
 
     @property
     def point(self) -> ResumePoint:
@@ -118,6 +120,8 @@ class ProgressFields(TypedDict, total=False):
     fill: Fill | None
     handler_left_at: int | None
     drop_everywhere: bool
+    indexing: Indexing
+    reindexed: int | None
 
 
 class ScanningFields(TypedDict, total=False):

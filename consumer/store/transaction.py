@@ -6,7 +6,7 @@ from typing import Any, Protocol, Unpack
 from msgspec.structs import replace
 
 from consumer.losses import Loss
-from consumer.model import Batch, BatchReason, Change, Record, Removal, Step
+from consumer.model import Batch, BatchReason, Change, Indexing, Record, Removal, Step
 from consumer.store import coverage, derived, history, kept, log
 from consumer.store.database import Sql
 from consumer.store.records import RANGE_BYTES, Records
@@ -78,6 +78,13 @@ class Transaction:
         detail = {"epoch": self.progress.epoch, **detail}
         history.record(self.sql, self._id, kind, detail, self.now_millis, self.progress.position)
 
+    def reindex(self, wanted: Indexing) -> None:
+        """One step towards an index of that kind. Every write follows the stored kind, whatever its own config says."""
+        now = self.progress
+        after = 0 if now.indexing != wanted else now.reindexed
+        if after is not None:
+            self.update(indexing=wanted, reindexed=self.records.reindex(after, wanted))
+
     def attach_handler(self) -> None:
         """Makes this writer's handler the stream's own, if it has none. A new one must first read the log."""
         now = self.progress
@@ -125,7 +132,7 @@ class Transaction:
         moved, position = self.records.remove(put_ids + removed_ids), self.progress.position
         batch = self._batch(puts, [removal for removal in removals if removal.record_id in moved], changes)
         evidence = {key: row.evidence for key, row in moved.items() if row.evidence} | dict(evidence)
-        self.records.add(puts, position, evidence)
+        self.records.add(puts, position, evidence, self.progress.indexing)
         if removals:
             revisions = {key: row.revision for key, row in moved.items()} | {c.record_id: c.revision for c in changes}
             self.records.mark(removals, position + len(puts), revisions, evidence)

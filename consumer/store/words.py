@@ -1,7 +1,10 @@
 """How text splits into searchable words, alike for the index and for a query."""
 
+import functools
 import re
 import unicodedata
+
+from consumer.model import Indexing
 
 # Scripts written without spaces: Thai, Lao, Myanmar, Khmer, kana, Han and Hangul.
 UNSPACED = (
@@ -30,8 +33,14 @@ def words(text: str) -> list[str]:
     return WORD.findall(folded(text))
 
 
-def search_text(text: str, more_text: str) -> str | None:
-    """What to index in place of a record's texts. None for ASCII, which the database splits itself."""
-    if text.isascii() and more_text.isascii():
-        return None
-    return " ".join(words(f"{text}\n{more_text}"))
+def indexed_words(text: str, indexing: Indexing) -> list[str]:
+    if indexing == "none":
+        return []
+    return list(map(stem, words(text))) if indexing == "stems" else words(text)
+
+
+@functools.lru_cache(20_000)
+def stem(word: str) -> str:
+    from snowballstemmer.english_stemmer import EnglishStemmer  # type: ignore[import-untyped]
+
+    return str(EnglishStemmer().stemWord(word)) if word.isascii() and len(word) < 64 else word

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "effects": ["effects", "full_outbox"],
     "fleets": ["into_postgres", "many_streams", "fairness"],
     "migrating": ["migration"],
+    "searching": ["searching"],
     "steamcall": ["sse"],
 }
 MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}

@@ -1,23 +1,18 @@
-"""An open PostgreSQL transaction.
-
-Search uses a GIN index over each record's words as we split them, in place of a tsvector. So it needs no
-extension, has no limit on a body's size, and finds what SQLite finds.
-"""
+"""An open PostgreSQL transaction."""
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import psycopg
 
-from consumer.model import Db
-from consumer.store.database import Dialect, Lock, Match
+from consumer.model import Db, Indexing
+from consumer.store.database import Dialect, Lock, Ranking
+from consumer.store.postgres import search
 from consumer.store.postgres.guard import handler_db, numbered
-from consumer.store.words import words
+from consumer.store.words import indexed_words
 
-WORD_CHARACTERS_MAX = 200  # an index entry must fit a third of a page
-WORDS = "string_to_array(btrim(search_text), ' ')"
 # Each of our statements has an index. A plan made for its values would trust the statistics, which know nothing
 # of a young table or a new stream, and would then read the whole stream for each page.
 PLANNING = {"plan_cache_mode": "force_generic_plan"} | dict.fromkeys(
@@ -37,6 +32,7 @@ DIALECT = Dialect(
     json_text="({column}::json ->> '{field}')",
     json_flag="({column}::json ->> '{field}')::boolean",
     has_tag="r.tags::jsonb @> to_jsonb(?::text)",
+    has_metadata="r.metadata::jsonb -> ?::text IN (to_jsonb(?::text), ?::jsonb)",
     json_quote="to_json({text})::text",
     find="strpos({text}, {part})",
     byte_size="octet_length({text})",
@@ -55,13 +51,6 @@ def lock_key(schema: str, lock: Lock) -> int:
     """Advisory locks are shared by a whole database, so the key names the schema too."""
     digest = hashlib.blake2b(f"{schema} {lock.number} {lock.lease}".encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 1
-
-
-def padded(found: list[str]) -> str:
-    """With a space at each end, so that a phrase is found by a plain search for its text."""
-    if found and len(max(found, key=len)) > WORD_CHARACTERS_MAX:
-        found = [word[:WORD_CHARACTERS_MAX] for word in found]
-    return f" {' '.join(found)} "
 
 
 class Session:
@@ -85,8 +74,15 @@ class Session:
     def texts(self, query: str, params: Sequence[Any]) -> list[str]:
         return [text for (text,) in self.rows(query, params)]
 
-    def search_text(self, text: str, more_text: str) -> str:
-        return padded(words(f"{text} {more_text}"))
+    def search_text(self, indexing: Indexing, text: str, more_text: str) -> str:
+        return search.padded(indexed_words(f"{text} {more_text}", indexing))
+
+    def set_search_texts(self, texts: Mapping[int, str | None]) -> None:
+        self.run(
+            """UPDATE witness_records SET search_text = new.words FROM unnest(?::bigint[], ?::text[]) new (key, words)
+            WHERE id = new.key""",
+            [list(texts), list(texts.values())],
+        )
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
         self.insert("witness_records", columns, list(rows))
@@ -97,19 +93,10 @@ class Session:
     def drop_records(self, keys: list[int]) -> None:
         self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
 
-    def match(self, phrases: Sequence[str]) -> Match:
-        self._connection.execute(USUAL_SETTINGS)  # a search's best plan does depend on its words
-        wanted = [padded(phrase.split()) for phrase in phrases]
-        count = "(length(r.search_text) - length(replace(r.search_text, p, ' '))) / (length(p) - 1.0)"
-        return Match(
-            tables="(SELECT ?::text[] AS phrases) q CROSS JOIN witness_records r",
-            condition=f"""{WORDS} @> ?::text[]
-                AND (SELECT bool_and(strpos(r.search_text, p) > 0) FROM unnest(q.phrases) p)""",
-            # BM25's saturation and its discount for length, without its weight for rare words.
-            score=f"""(SELECT sum(n / (n + 0.3 + length(r.search_text) / 400.0))
-                FROM (SELECT {count} AS n FROM unnest(q.phrases) p) counted)""",
-            params=[wanted, "".join(wanted).split()],
-        )
+    def rank(self, ranking: Ranking) -> list[tuple[Any, ...]]:
+        # Left to itself, the planner would split every row's words again for a common one.
+        self._connection.execute(f"{USUAL_SETTINGS}; SET LOCAL enable_seqscan = off; SET LOCAL work_mem = '32MB'")
+        return self.rows(*search.ranked(ranking))
 
     @contextlib.contextmanager
     def handler_db(self) -> Iterator[Db]:

@@ -2,28 +2,32 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 import msgspec
 import sqlite_utils
 
-from consumer.model import Db
-from consumer.store.database import Dialect, Lock, Match
+from consumer.model import Db, Indexing
+from consumer.store.database import POSITION_BITS, Dialect, Lock, Ranking
 from consumer.store.sqlite.guard import handler_db
-from consumer.store.words import search_text
+from consumer.store.words import indexed_words
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
 ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that the prepared statements are reused
 RECORD_TEXT = "coalesce(r.text, json_extract(substr(r.record, r.text_at, r.text_length), '$'))"
 INDEXED = f"coalesce(r.search_text, {RECORD_TEXT} || coalesce(' ' || r.more_text, ''))"
+HAS_WORDS = "r.search_text IS NOT ''"
 DIALECT = Dialect(
     now_millis="round((julianday('now') - 2440587.5) * 86400000)",
     timestamp="strftime('%Y-%m-%dT%H:%M:%fZ', {millis} / 1000.0, 'unixepoch')",
     json_text="json_extract({column}, '$.{field}')",
     json_flag="json_extract({column}, '$.{field}')",
     has_tag="EXISTS (SELECT 1 FROM json_each(r.tags) WHERE value = ?)",
+    has_metadata="""EXISTS (SELECT 1 FROM json_each(r.metadata) m WHERE key = ? AND (m.type = 'text' AND value = ?
+        OR EXISTS (SELECT 1 FROM json_each(?) v WHERE v.atom IS m.atom
+        AND replace(v.type, 'real', 'integer') = replace(m.type, 'real', 'integer'))))""",
     json_quote="json_quote({text})",
     find="instr({text}, {part})",
     byte_size="length(CAST({text} AS BLOB))",
@@ -75,8 +79,17 @@ class Session:
         [(joined,)] = self.rows(f"SELECT group_concat(record, char(30)) FROM ({query})", params)
         return str(joined).split("\x1e") if joined else []
 
-    def search_text(self, text: str, more_text: str) -> str | None:
-        return search_text(text, more_text)
+    def search_text(self, indexing: Indexing, text: str, more_text: str) -> str | None:
+        """None for ASCII words, which the index splits itself."""
+        if indexing == "words" and text.isascii() and more_text.isascii():
+            return None
+        return "" if indexing == "none" else " ".join(indexed_words(f"{text}\n{more_text}", indexing))
+
+    def set_search_texts(self, texts: Mapping[int, str | None]) -> None:
+        self._unindex(list(texts))
+        changes = [(text, key) for key, text in texts.items()]
+        self.db.conn.executemany("UPDATE witness_records SET search_text = ? WHERE id = ?", changes)
+        self.index_records(range(min(texts), max(texts) + 1))
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
         self.insert("witness_records", columns, rows)
@@ -85,7 +98,7 @@ class Session:
     def index_records(self, ids: range) -> None:
         self.run(
             f"""INSERT INTO witness_search (rowid, words)
-            SELECT id, {INDEXED} FROM witness_records r WHERE id >= ? AND id < ?""",
+            SELECT id, {INDEXED} FROM witness_records r WHERE id >= ? AND id < ? AND {HAS_WORDS}""",
             [ids.start, ids.stop],
         )
 
@@ -93,20 +106,22 @@ class Session:
         self.run(f"DELETE FROM {table} WHERE id <= ?", [through_id])
 
     def drop_records(self, keys: list[int]) -> None:
-        self.dropped_records = True
-        self.run(
-            f"""INSERT INTO witness_search (witness_search, rowid, words)
-            SELECT 'delete', id, {INDEXED} FROM witness_records r WHERE id = ANY(?) ORDER BY id""",
-            [keys],
-        )
+        self._unindex(keys)
         self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
 
-    def match(self, phrases: Sequence[str]) -> Match:
-        return Match(
-            tables="witness_search CROSS JOIN witness_records r",
-            condition="witness_search MATCH ? AND r.id = witness_search.rowid",
-            score="-bm25(witness_search)",
-            params=[" ".join(f'"{phrase}"' for phrase in phrases)],
+    def rank(self, ranking: Ranking) -> list[tuple[Any, ...]]:
+        """The range of row ids keeps the index to the chosen streams."""
+        ids, wanted = (
+            ranking.stream_ids,
+            (" OR " if ranking.any_term else " ").join(f'"{it}"' for it in ranking.phrases),
+        )
+        return self.rows(
+            f"""SELECT r.id, -bm25(witness_search) AS score, r.record_id
+            FROM witness_search CROSS JOIN witness_records r
+            WHERE witness_search MATCH ? AND witness_search.rowid BETWEEN ? AND ? AND r.id = witness_search.rowid
+            AND witness_search.rowid >> {POSITION_BITS} IN ({", ".join(map(str, ids))}) AND {ranking.condition}
+            ORDER BY score DESC, r.record_id LIMIT ?""",
+            [wanted, ids[0] << POSITION_BITS, ((ids[-1] + 1) << POSITION_BITS) - 1, *ranking.params, ranking.limit],
         )
 
     def handler_db(self) -> contextlib.AbstractContextManager[Db]:
@@ -120,6 +135,14 @@ class Session:
 
     def evict(self, stream_id: int) -> None:
         """Being in a write transaction, we know that no one else is."""
+
+    def _unindex(self, keys: list[int]) -> None:
+        self.dropped_records = True
+        self.run(
+            f"""INSERT INTO witness_search (witness_search, rowid, words)
+            SELECT 'delete', id, {INDEXED} FROM witness_records r WHERE id = ANY(?) AND {HAS_WORDS} ORDER BY id""",
+            [keys],
+        )
 
     def _execute(self, statement: str, params: Sequence[Any]) -> sqlite3.Cursor:
         if "= ANY(?)" in statement:
