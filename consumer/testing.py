@@ -1,4 +1,4 @@
-"""Tries a handler against a real mirror, with no server and no worker."""
+"""Tries a handler against a real mirror, or a sink against its rules, with no server and no worker."""
 
 import contextlib
 import tempfile
@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from consumer.delivery.handler import call
 from consumer.delivery.importing import Apply, checked
+from consumer.delivery.sinks import Sink, conformance
 from consumer.model import Batch, BatchReason, Change, Record, Removal, RemovalReason
 from consumer.sources.qilbeedb.wire import parse
 from consumer.store import open_database, streams
@@ -19,6 +20,14 @@ def memory(record_id: str, text: str = "", *, revision: int = 1, tags: Sequence[
     usual = {"episode_type": "Observation", "event_time_millis": 0, "valid_until_millis": None, "metadata": {}}
     record = {"record_id": record_id, "revision": revision, "created_at_millis": 0, "modified_at_millis": 0}
     return parse(streams.as_json(record | {"payload": usual | {"content": content, "tags": tags} | payload}))
+
+
+def check_sink(sink: Sink) -> None:
+    """Raises AssertionError with the first rule that it breaks. Only a sink with `contents` has its records checked.
+
+    It writes two streams whose names start with "check-", and leaves their positions behind: use a store for tests.
+    """
+    conformance.check(sink, lambda record_id, text, expiry: memory(record_id, text, valid_until_millis=expiry).json)
 
 
 class Harness:

@@ -23,8 +23,8 @@ from consumer.base.runtime import Threads, long_jobs, monotonic, off_loop, race
 from consumer.base.text import listed
 from consumer.config import load
 from consumer.delivery.handler import handler_of
+from consumer.delivery.targets import targets_of
 from consumer.delivery.waiting import Queue
-from consumer.delivery.webhook import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Retryable, exit_code_of

@@ -17,7 +17,7 @@ from consumer.base.runtime import Condition, race
 from consumer.base.secrets import Key
 from consumer.config import Config, globs
 from consumer.delivery.dispatcher import Dispatcher
-from consumer.delivery.webhook import targets_of
+from consumer.delivery.targets import targets_of
 from consumer.engine.handle import Destination
 from consumer.engine.leases import Leases
 from consumer.engine.stream import Stream
@@ -93,12 +93,12 @@ class Fleet:
             if settings[name] != self._settings.get(name)
         }
         streams = {name: fresh.get(name) or self.streams[name] for name in names}
-        used = {hook: it for name in names for hook, it in config.webhooks_of(name).items()}
+        used = {key: it for name in names for key, it in config.targets_of(name).items()}
         helped = (settings, used, [it.endpoint() for it in used.values()], config.receiver)
         if helped == self._helped:
             self._settings = settings
             return
-        targets = targets_of(config, names, self._network)
+        targets = targets_of(config, names, self._network, self.dispatcher.targets.values())
         dispatcher = Dispatcher(self.destination, streams, targets, self.dispatcher.counts)
         helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [dispatcher.run]
         if config.receiver and not self._once:
@@ -111,7 +111,7 @@ class Fleet:
         await dispatcher.register()
         await stop(self._helpers)
         for name, stream in streams.items():
-            stream.live.targets = tuple(config.webhooks_of(name))
+            stream.live.targets = tuple(config.targets_of(name))
         for name in self.streams:
             if name in fresh or name not in streams:
                 self._tasks[name].cancel()

@@ -22,9 +22,10 @@ class RestartWatch:
         return found + self.changed_modules(config)
 
     def changed_modules(self, config: Config) -> list[str]:
-        """Among the handlers' packages, and whatever else was imported from the config's folder."""
-        handlers = [it.handler for it in (*config.streams.values(), *config.groups.values()) if it.handler]
-        packages = {handler.partition(":")[0].partition(".")[0] for handler in handlers}
+        """Among the packages of handlers and sinks, and whatever else was imported from the config's folder."""
+        named = [it.handler for it in (*config.streams.values(), *config.groups.values())]
+        named += [it.sink for it in config.sinks.values()]
+        packages = {name.partition(":")[0].partition(".")[0] for name in named if name}
         changed = []
         for name, module in list(sys.modules.items()) if packages else ():
             path = getattr(module, "__file__", None) or ""

@@ -29,8 +29,11 @@ class Runtime(Protocol):
     def now(self) -> float:
         """Wall-clock seconds, which may step either way. Durations use `monotonic`."""
 
-    def executor(self, name: str, width: int) -> Executor:
-        """The one executor of that name. It runs at most `width` jobs at a time."""
+    def executor(self, name: str, width: int, *, watched: bool = True) -> Executor:
+        """The one executor of that name. It runs at most `width` jobs at a time.
+
+        Unless it is `watched`, a job that hangs does not make the process count as stuck.
+        """
 
 
 async def off_loop(runtime: Runtime, job: Callable[[], T]) -> T:
@@ -62,8 +65,8 @@ def monotonic() -> float:
 class ThreadExecutor:
     """Starts threads as it needs them. They are daemons, so a stuck request cannot delay an exit."""
 
-    def __init__(self, name: str, width: int) -> None:
-        self.name, self.width = name, width
+    def __init__(self, name: str, width: int, watched: bool = True) -> None:
+        self.name, self.width, self.watched = name, width, watched
         self.busy_since: list[float | None] = []
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = queue.SimpleQueue()
         self._unfinished = 0
@@ -123,12 +126,12 @@ class Threads:
     def now(self) -> float:
         return time.time()
 
-    def executor(self, name: str, width: int) -> Executor:
-        return self._executors.setdefault(name, ThreadExecutor(name, width))
+    def executor(self, name: str, width: int, *, watched: bool = True) -> Executor:
+        return self._executors.setdefault(name, ThreadExecutor(name, width, watched))
 
     def longest_job_seconds(self) -> float:
         """How long the oldest running job has run. Any thread may ask."""
-        starts = [since for executor in list(self._executors.values()) for since in executor.busy_since if since]
+        starts = [since for it in list(self._executors.values()) if it.watched for since in it.busy_since if since]
         return time.monotonic() - min(starts) if starts and not long_jobs else 0
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from consumer.errors import Misconfigured
 
 SECRET_BYTES_MAX = 16 * 1024
-SECRET_LIKE = re.compile(r"\b(?:qdb\d+|whsec)_|\b(?:postgres(?:ql)?|https?):/|password=|(?:^|/)[\w+=-]{32,}$")
+SECRET_LIKE = re.compile(r"\b(?:qdb\d+|whsec)_|\b(?:postgres(?:ql)?|https?|rediss?):/|password=|(?:^|/)[\w+=-]{32,}$")
 
 
 def shown(path: Path | str) -> str:

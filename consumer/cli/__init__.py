@@ -27,9 +27,9 @@ COMMANDS = {
     "runbook": "Print what to do for a halt, a block or an alert.",
     "activate": "Start a stream's journal, with a writer's key.",
     "drop": "Retire a stream, and delete its rows.",
-    "outbox": "Inspect and retry webhook deliveries.",
-    "backfill": "Send a whole mirror again, to a webhook or the handler.",
-    "detach": "Retire a stream's handler or one of its webhooks.",
+    "outbox": "Inspect and retry deliveries to webhooks and sinks.",
+    "backfill": "Send a whole mirror again, to a webhook, a sink or the handler.",
+    "detach": "Retire a stream's handler, webhook or sink.",
     "demo": "Watch a restore being caught and repaired.",
     "sandbox": "Serve the stand-in servers, to rehearse against.",
 }

@@ -11,20 +11,20 @@ from consumer.cli.output import print_json, say
 from consumer.config import Config
 from consumer.delivery.commands import HANDLER, backfill_handler, backfill_target
 from consumer.delivery.target import RECORDS
-from consumer.delivery.webhook import Webhook
+from consumer.delivery.targets import target_of
 from consumer.engine.stream import Stream
 from consumer.errors import Misconfigured
 
 
 @click.command()
 @stream_argument
-@click.option("--to", "to", metavar="NAME", required=True, help='A webhook\'s name, or "handler".')
+@click.option("--to", "to", metavar="NAME", required=True, help="A webhook's or a sink's name, or \"handler\".")
 @click.option("--restart", is_flag=True, help="Start from the first record, even if an earlier run was cut short.")
 @config_option
 @json_option
 @show_text_option
 def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> None:
-    """Send every record of a mirror again, to a webhook or to the stream's handler. A new one needs no backfill.
+    """Send every record of a mirror again, to a webhook, a sink or the handler. A new one needs no backfill.
 
     It is safe beside a running worker. If it is interrupted, the worker or the same command carries on.
 
@@ -35,10 +35,10 @@ def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> No
     require_known(config, name, to)
 
     async def job(stream: Stream) -> dict[str, int]:
-        if to not in config.webhooks:
+        if to not in config.targets:
             return await backfill_handler(stream, restart=restart)
-        webhook = Webhook(to, config.webhooks[to], assembly.network_on(stream.destination.runtime))
-        return await backfill_target(stream, webhook, restart=restart)
+        target = target_of(config, to, assembly.network_on(stream.destination.runtime))
+        return await backfill_target(stream, target, restart=restart)
 
     done = on_stream(config, name, job, access="write", label=f"Sending {name} to {to}")
     if as_json:
@@ -50,13 +50,14 @@ def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> No
 
 
 def require_known(config: Config, stream: str, name: str) -> None:
-    """A webhook that is called "handler" comes before the handler."""
-    webhooks, handler = config.webhooks_of(stream), config.stream(stream).handler
-    if name in webhooks:
-        if not webhooks[name].takes(RECORDS):
+    """A target that is called "handler" comes before the handler."""
+    targets, handler = config.targets_of(stream), config.stream(stream).handler
+    if name in targets:
+        if not targets[name].takes(RECORDS):
             raise Misconfigured(f"Webhook {name} takes no records. Add {RECORDS!r} to its types.")
-    elif name in config.webhooks:
-        raise Misconfigured(f"Webhook {name} does not take {stream}. Name the stream in webhooks.{name}.streams.")
+    elif name in config.targets:
+        kind = config.kind_of(name)
+        raise Misconfigured(f"{kind.title()} {name} does not take {stream}. Name the stream in {kind}s.{name}.streams.")
     elif not (handler and name in (HANDLER, handler)):
-        known = ", ".join([*webhooks, *([HANDLER] if handler else [])]) or "none"
-        raise Misconfigured(f"{stream} has no webhook or handler called {name!r}. It has: {known}.")
+        known = ", ".join([*targets, *([HANDLER] if handler else [])]) or "none"
+        raise Misconfigured(f"{stream} has no webhook, sink or handler called {name!r}. It has: {known}.")

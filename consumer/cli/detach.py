@@ -20,9 +20,9 @@ from consumer.errors import Misconfigured
 @config_option
 @json_option
 def detach(name: str, effect: str, renamed_to: str | None, path: Path, as_json: bool) -> None:
-    """Retire a stream's handler or one of its webhooks. NAME is "handler", or the webhook's name.
+    """Retire a stream's handler, or one of its webhooks or sinks. NAME is "handler", or the name of that.
 
-    Its tables or its receiver keep what they hold. Added again, it counts as new, and gets the whole mirror.
+    Its tables, its receiver or its store keep what they hold. Added again, it counts as new, and gets the whole mirror.
 
     \b
     Example: consumer detach search-cache indexer
@@ -40,5 +40,5 @@ def detach(name: str, effect: str, renamed_to: str | None, path: Path, as_json: 
     if renamed_to:
         return say(f"The handler of {name} is now {renamed_to}. A running worker carries on by itself.")
     say(f"Detached {gone} from {name}.")
-    if gone == handler or (name in config.streams and gone in config.webhooks_of(name)):
+    if gone == handler or (name in config.streams and gone in config.targets_of(name)):
         say(f"Next: take it out of {path}, or a worker adds it again as new.")

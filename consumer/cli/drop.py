@@ -14,8 +14,8 @@ from consumer.cli.output import confirm, print_json, progress_bar, say
 from consumer.config import Config
 from consumer.delivery.commands import deliver_removals
 from consumer.delivery.handler import handler_of
+from consumer.delivery.targets import target_of
 from consumer.delivery.waiting import queue_of
-from consumer.delivery.webhook import Webhook
 from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.jobs import drop as engine
 from consumer.errors import Misconfigured
@@ -26,7 +26,7 @@ from consumer.store.streams import StreamRow
 
 @click.command()
 @stream_argument
-@click.option("--everywhere", is_flag=True, help="First send removals to its handler and its webhooks.")
+@click.option("--everywhere", is_flag=True, help="First send removals to its handler, webhooks and sinks.")
 @config_option
 @yes_option
 @json_option
@@ -45,44 +45,44 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
             row, followers = stored_row(sql, config, name, dropped=everywhere), cursors.find(sql, [name])
             undelivered = sum(queue_of(sql, cursor, None).messages for cursor in followers)
             held = engine.holdings(sql, row) | {"undelivered_messages": undelivered}
-        webhooks = [cursor.name for cursor in followers]
+        names = [cursor.name for cursor in followers]
         if everywhere:
-            require_effects(config, row, webhooks)
+            require_effects(config, row, names)
         listed = ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in held.items())
         if not yes:
             if not sys.stdin.isatty():
                 raise Misconfigured(f"Dropping {name} would delete {listed}. To do that, add --yes.")
             confirm(f"Dropping {name} deletes {listed}. Go on?")
-        run_job(name, partial(drop_one, config, database, row, webhooks if everywhere else None))
+        run_job(name, partial(drop_one, config, database, row, names if everywhere else None))
         erase_now(database)
     if as_json:
         return print_json({"stream": name, "deleted": held})
     say(f"Dropped {name}: {listed}.")
-    if not everywhere and (webhooks or row.progress.handler):
-        say(f"Its handler and receivers keep their copies. To empty them: `consumer drop {name} --everywhere`")
+    if not everywhere and (names or row.progress.handler):
+        say(f"Its handler, receivers and sinks keep their copies. To empty them: `consumer drop {name} --everywhere`")
     if name in config.members:
         say(f"It stays dropped. To follow it again: `consumer discover --again {name}`")
     elif name in config.streams:
         say(f"Next: remove [streams.{name}] from {path}, or a worker's next start brings it back, empty.")
 
 
-def require_effects(config: Config, row: StreamRow, webhooks: list[str]) -> None:
+def require_effects(config: Config, row: StreamRow, names: list[str]) -> None:
     row.progress.require_handler(row.name, config.stream(row.name).handler if row.name in config.streams else None)
-    if missing := [name for name in webhooks if name not in config.webhooks]:
+    if missing := [name for name in names if name not in config.targets]:
         raise Misconfigured(
-            f"{row.name} was sent to webhook {missing[0]}, which this config lacks. Put it back, or give it up with "
+            f"{row.name} was sent to {missing[0]}, which this config lacks. Put it back, or give it up with "
             f"`consumer detach {row.name} {missing[0]}`."
         )
 
 
 async def drop_one(
-    config: Config, database: Database, row: StreamRow, webhooks: list[str] | None, runtime: Threads
+    config: Config, database: Database, row: StreamRow, names: list[str] | None, runtime: Threads
 ) -> None:
-    """With `webhooks`, it is dropped everywhere."""
+    """With `names`, it is dropped everywhere."""
     destination, handler, deliver = Destination(runtime, database), None, None
-    if webhooks is not None:
+    if names is not None:
         network = assembly.network_on(runtime)
-        targets = {name: Webhook(name, config.webhooks[name], network) for name in webhooks}
+        targets = {name: target_of(config, name, network) for name in names}
         handler = handler_of(config, row.name) if row.name in config.streams else None
         deliver = partial(deliver_removals, destination, row.name, targets)
         await destination.write(partial(streams.register, sources={row.name: row.source}))  # if it was dropped before

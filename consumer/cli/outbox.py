@@ -28,7 +28,7 @@ REASONS_MAX = 10
 @config_option
 @json_option
 def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path: Path, as_json: bool) -> None:
-    """List the messages that wait for each webhook, and why.
+    """List the messages that wait for each webhook or sink, and why.
 
     `retry` ends their backoff. `discard` moves one webhook past them, so that its receiver never gets them.
 
@@ -36,7 +36,7 @@ def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path
     Example: consumer outbox retry indexer
     """
     if action == "discard" and not webhook:
-        raise Misconfigured("Name the webhook whose messages are to go. `consumer outbox` lists them.")
+        raise Misconfigured("Name the webhook or sink whose messages are to go. `consumer outbox` lists them.")
     change = action if action == "retry" or (action == "discard" and yes) else None
     queues = waiting(load(path), stream, webhook, change)
     if as_json:
@@ -45,7 +45,7 @@ def outbox(action: str, webhook: str | None, stream: str | None, yes: bool, path
         return say("Nothing is waiting.")
     show(queues)
     if action == "retry":
-        say("A running worker tries now, except where a halt holds them or the config has no such webhook.")
+        say("A running worker tries now, except where a halt holds them or the config has no such name.")
     elif action == "discard" and yes:
         again = f"consumer backfill {queues[0]['stream']} --to {webhook}"
         say(f"These are discarded. If the receiver is still in use, run `{again}`.")
@@ -70,9 +70,9 @@ def waiting(config: Config, stream: str | None, webhook: str | None, change: str
                     cursors.change(sql, cursor, changed(sql, cursor, change))
     if stream is not None and stream not in {it.stream.name for it in every}:
         config.stream(stream)
-    known = sorted({*config.webhooks, *(it.name for it in every)})
+    known = sorted({*config.targets, *(it.name for it in every)})
     if webhook is not None and webhook not in known:
-        raise Misconfigured(f"There is no webhook {webhook!r}. The webhooks are: {listed(known)}.")
+        raise Misconfigured(f"There is no webhook {webhook!r}, and no such sink. There are: {listed(known)}.")
     return queues
 
 

@@ -35,7 +35,7 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
         show(streams, len(streams) if show_all else ROWS_MAX)
         for webhook in webhooks[: None if show_all else MESSAGES_MAX]:
             say()
-            say("{stream}: webhook {webhook} is {state}. {reason} See `consumer outbox`.".format(**webhook))
+            say("{stream}: {kind} {webhook} is {state}. {reason} See `consumer outbox`.".format(**webhook))
         if leftovers:
             say()
             say(leftovers_note(leftovers))

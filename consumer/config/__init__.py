@@ -1,6 +1,8 @@
 """The config: `settings` says what it holds, and `loading` reads it and explains its mistakes."""
 
 from consumer.config.loading import load
-from consumer.config.settings import BaseGroup, BaseStream, Config, Remote, WebhookSettings
+from consumer.config.remote import Remote
+from consumer.config.settings import BaseGroup, BaseStream, Config
+from consumer.config.targets import SinkSettings, WebhookSettings
 
-__all__ = ["BaseGroup", "BaseStream", "Config", "Remote", "WebhookSettings", "load"]
+__all__ = ["BaseGroup", "BaseStream", "Config", "Remote", "SinkSettings", "WebhookSettings", "load"]

@@ -18,7 +18,8 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 
 from consumer.base.secrets import read_text
 from consumer.config import values
-from consumer.config.settings import Config, Section
+from consumer.config.remote import Section
+from consumer.config.settings import Config
 from consumer.errors import Misconfigured
 from consumer.sources import registry
 

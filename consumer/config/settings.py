@@ -4,10 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
@@ -15,19 +14,11 @@ from consumer.base.location import is_postgres, mistake_in
 from consumer.base.secrets import read_secret
 from consumer.base.text import listed
 from consumer.config import globs, values
-from consumer.config import headers as extra_headers
 from consumer.config.members import Member, ScopeFields
+from consumer.config.remote import Remote, Section
+from consumer.config.targets import SinkSettings, WebhookSettings
 from consumer.errors import Misconfigured
-from consumer.net.network import Endpoint
-from consumer.net.tls import TlsFiles
 from consumer.sources import registry
-
-ENVELOPE_BYTES_MAX = 352  # of a message, with the longest name of a stream
-MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class DestinationSettings(Section):
@@ -49,46 +40,6 @@ class Ops(Section):
 
 class Receiver(Section):
     listen: values.Address
-
-
-class Remote(Section):
-    """How to reach a server."""
-
-    url: str = Field(repr=False)
-    allow_plain_http: bool = False
-    ca_file: values.File | None = None
-    client_cert_file: values.File | None = None
-    client_key_file: values.File | None = None
-    headers: dict[str, str] = Field({}, repr=False)
-    header_files: dict[str, values.File] = {}
-    proxy: values.Url | None = Field(None, repr=False)
-    timeout_seconds: float = Field(30, gt=0, le=50)
-
-    @model_validator(mode="after")
-    def encrypted(self) -> Self:
-        local = values.is_loopback(self.url) and values.is_loopback(self.proxy or self.url)
-        if self.url.startswith("http:") and not local and not self.allow_plain_http:
-            raise ValueError("uses plain http off loopback. Use https, or set allow_plain_http = true")
-        return self
-
-    @model_validator(mode="after")
-    def usable_at_a_gateway(self) -> Self:
-        if self.client_key_file and not self.client_cert_file:
-            raise ValueError("has a client key and no certificate. Add client_cert_file")
-        if self.client_cert_file and not self.url.startswith("https:"):
-            raise ValueError("has a client certificate, which needs an https url")
-        extra_headers.check(self.headers, self.header_files, self.reserved_headers())
-        return self
-
-    def reserved_headers(self) -> tuple[str, ...]:
-        """In lower case, those that its own protocol sets."""
-        return ()
-
-    def endpoint(self, url: str | None = None) -> Endpoint:
-        """Reads the files that the settings name, so two endpoints differ if one of those has changed."""
-        secret = {name: extra_headers.read(name, path) for name, path in self.header_files.items()}
-        tls = TlsFiles.read(self.ca_file, self.client_cert_file, self.client_key_file)
-        return Endpoint(url or self.url, tls, self.proxy, tuple((self.headers | secret).items()))
 
 
 class BaseStream(Remote):
@@ -178,27 +129,6 @@ def of_its_source(table: Any, *, group: bool = False) -> Any:
     return kind.model_validate(table)
 
 
-class WebhookSettings(Remote):
-    url: values.Url = Field(repr=False)
-    secret_file: values.File
-    streams: tuple[str, ...] | None = None
-    types: tuple[MessageType, ...] | None = None
-    start: Literal["beginning", "now"] = "beginning"
-    message_bytes_max: int = Field(256 * 1024, ge=1024, le=16 * 2**20)
-
-    @property
-    def bytes_max(self) -> int:
-        """Of the records in a message."""
-        return self.message_bytes_max - ENVELOPE_BYTES_MAX
-
-    def takes(self, message_type: str) -> bool:
-        return self.types is None or message_type in self.types
-
-    def reserved_headers(self) -> tuple[str, ...]:
-        login = ["authorization"] if "@" in urlsplit(self.url).netloc else []
-        return ("webhook-id", "webhook-timestamp", "webhook-signature", *login)
-
-
 class Config(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="CONSUMER_", env_nested_delimiter="__", extra="forbid")
 
@@ -209,6 +139,7 @@ class Config(BaseSettings):
     streams: dict[values.Name, Annotated[BaseStream, BeforeValidator(of_its_source)]] = {}
     groups: dict[values.GroupName, Annotated[BaseGroup, BeforeValidator(partial(of_its_source, group=True))]] = {}
     webhooks: dict[values.Name, WebhookSettings] = {}
+    sinks: dict[values.Name, SinkSettings] = {}
     _folder: Path = Path()
     _members: dict[str, Member] = {}
 
@@ -232,9 +163,11 @@ class Config(BaseSettings):
                 raise ValueError(f"streams {twin} and {name} have the same binding. Remove one of them")
             if stream.needs_receiver and not self.receiver:
                 raise ValueError(f"streams.{name} has webhook_keys_file, so it needs a [receiver] section")
-        for name, webhook in self.webhooks.items():
-            if unknown := [it for it in webhook.streams or () if not globs.could_match(it, self.streams, self.groups)]:
-                raise ValueError(f"webhooks.{name}.streams names {min(unknown)!r}, which is no stream")
+        if both := self.webhooks.keys() & self.sinks.keys():
+            raise ValueError(f"{min(both)} names both a webhook and a sink. Rename one of them")
+        for name, target in self.targets.items():
+            if unknown := [it for it in target.streams or () if not globs.could_match(it, self.streams, self.groups)]:
+                raise ValueError(f"{self.kind_of(name)}s.{name}.streams names {min(unknown)!r}, which is no stream")
         return self
 
     @property
@@ -270,10 +203,17 @@ class Config(BaseSettings):
             raise Misconfigured(mistake)
         return url if is_postgres(url) else str(self.folder / Path(url).expanduser())
 
-    def webhooks_of(self, name: str) -> dict[str, WebhookSettings]:
-        """A stream with a private scope reaches only the webhooks that name it."""
+    @property
+    def targets(self) -> dict[str, WebhookSettings | SinkSettings]:
+        return {**self.webhooks, **self.sinks}
+
+    def kind_of(self, target: str) -> str:
+        return "sink" if target in self.sinks else "webhook"
+
+    def targets_of(self, name: str) -> dict[str, WebhookSettings | SinkSettings]:
+        """A stream with a private scope reaches only the webhooks and sinks that name it."""
         private = self.stream(name).private
-        return {hook: it for hook, it in self.webhooks.items() if globs.admits(it.streams, name, private=private)}
+        return {key: it for key, it in self.targets.items() if globs.admits(it.streams, name, private=private)}
 
     def stream(self, name: str) -> BaseStream:
         if name not in self.streams:

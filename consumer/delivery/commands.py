@@ -1,4 +1,4 @@
-"""What an operator may ask of a stream's handler and webhooks: send everything again, empty them, or retire one."""
+"""What an operator may ask of a stream's handler and targets: send everything again, empty them, or retire one."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -9,6 +9,7 @@ from consumer.base.backoff import Backoff, persist
 from consumer.base.runtime import race
 from consumer.base.text import listed
 from consumer.delivery.dispatcher import Dispatcher
+from consumer.delivery.sinks.target import SinkTarget
 from consumer.delivery.target import Target
 from consumer.delivery.waiting import failure_of
 from consumer.engine.handle import Destination, StreamHandle
@@ -99,13 +100,16 @@ async def deliver_removals(destination: Destination, stream: str, targets: Mappi
     for cursor in await destination.read(partial(cursors.find, streams=[stream], behind=True)):
         if failure := failure_of(cursor):
             raise ConsumerError(
-                f"Webhook {cursor.name} has not had every removal: {failure} Bring it back and run this again, or "
-                f"give it up first with `consumer detach {stream} {cursor.name}`."
+                f"{targets[cursor.name].kind.title()} {cursor.name} has not had every removal: {failure} Bring it back "
+                f"and run this again, or give it up first with `consumer detach {stream} {cursor.name}`."
             )
+    for target in targets.values():
+        if isinstance(target, SinkTarget):
+            await target.forget(stream)
 
 
 async def detach(destination: Destination, row: StreamRow, name: str, renamed_to: str | None) -> str:
-    """Returns the name of what it retired. A webhook that is called "handler" comes before the handler."""
+    """Returns the name of what it retired. A target that is called "handler" comes before the handler."""
     found: list[Cursor] = await destination.read(partial(cursors.find, streams=[row.name]))
     handler = row.progress.handler
     if not renamed_to and (cursor := next((it for it in found if it.name == name), None)):
@@ -116,5 +120,5 @@ async def detach(destination: Destination, row: StreamRow, name: str, renamed_to
             await handle.write(lambda it: it.update(handler=renamed_to) if renamed_to else it.detach_handler())
         return handler
     known = listed([*(it.name for it in found), *([HANDLER] if handler else [])])
-    wanted = HANDLER if renamed_to else "webhook or handler"
+    wanted = HANDLER if renamed_to else "webhook, sink or handler"
     raise Misconfigured(f"{row.name} has no {wanted} called {name!r}. It has: {known}.")

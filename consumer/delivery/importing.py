@@ -1,4 +1,4 @@
-"""Finds a handler, and refuses one that could never work."""
+"""Finds a handler or a sink, and refuses one that could never work."""
 
 import importlib
 import inspect
@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+from consumer.delivery.sinks import Sink
 from consumer.errors import Misconfigured
 from consumer.model import Batch, Db
 
@@ -15,11 +16,32 @@ WANTED = "Write it as a plain `def apply(batch, db)`."
 
 
 def import_handler(name: str, folder: Path) -> Apply:
+    return checked(imported("handler", name, folder), name)
+
+
+def import_sink(name: str, folder: Path) -> Callable[..., Sink]:
+    """A class, or a function that returns a sink."""
+    found = imported("sink", name, folder)
+    if not callable(found):
+        raise Misconfigured(f"The sink {name} is not a class. Name a class, or a function that returns a sink.")
+    if inspect.isclass(found):
+        require_sink(found, name)
+    return found
+
+
+def require_sink(sink: object, name: str) -> None:
+    for method in ("position", "write", "sweep"):
+        found = getattr(sink, method, None)
+        if not callable(found) or inspect.iscoroutinefunction(found) or inspect.isgeneratorfunction(found):
+            raise Misconfigured(f"The sink {name} needs a plain `def {method}`, with no async and no yield. Add it.")
+
+
+def imported(what: str, name: str, folder: Path) -> object:
     """`name` is "module:function". The folder is searched last, so that no file in it can shadow a library."""
     module_name, _, function_name = name.partition(":")
     if module_name.endswith(".py"):
         right = f"{module_name.removesuffix('.py')}:{function_name}"
-        raise Misconfigured(f'A handler names a module, not a file. Drop the .py: handler = "{right}".')
+        raise Misconfigured(f'A {what} names a module, not a file. Drop the .py: {what} = "{right}".')
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()  # on a reload, the file may be new
@@ -28,15 +50,15 @@ def import_handler(name: str, folder: Path) -> Apply:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             raise Misconfigured(
-                f"Cannot import the handler {name}: there is no module {error.name}. Install it, or put it in {folder}."
+                f"Cannot import the {what} {name}: there is no module {error.name}. Install it, or put it in {folder}."
             ) from None
         raise Misconfigured(
-            f"Cannot import the handler {name}: {type(error).__name__}{place_of(error)}: {error}. Correct its module."
+            f"Cannot import the {what} {name}: {type(error).__name__}{place_of(error)}: {error}. Correct its module."
         ) from None
     if not hasattr(module, function_name):
         found = getattr(module, "__file__", None) or module_name
-        raise Misconfigured(f"Cannot find the handler {name}: {found} has no {function_name}. Correct the name.")
-    return checked(getattr(module, function_name), name)
+        raise Misconfigured(f"Cannot find the {what} {name}: {found} has no {function_name}. Correct the name.")
+    return getattr(module, function_name)
 
 
 def checked(function: object, name: str) -> Apply:

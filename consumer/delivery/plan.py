@@ -33,6 +33,11 @@ def held(stream: StreamRow) -> str | None:
     return None if stream.progress.loaded else f"{stream.name} has not finished a load, and its records wait for that."
 
 
+def has_records(cursor: Cursor) -> bool:
+    position = cursor.state.point.position
+    return cursor.state.in_full or (position is not None and position < cursor.stream.progress.position)
+
+
 def seconds_until_due(retry: Retry, now_millis: int) -> float:
     """A wait longer than any that we set means that the clock has stepped back."""
     seconds = (retry.due_millis - now_millis) / 1000
@@ -98,10 +103,13 @@ class Planner:
     def _begin_full(self, repair: history.Entry | None) -> None:
         """Its number is the source's time, so it is higher than any that a lost or restored mirror has used."""
         point, reason = self._end, self.state.full_due or "reconciled"
-        epoch = max(point.epoch + 1, self._stream.progress.epoch + 1, self._next_sequence() // 1000)
+        epoch = max(point.epoch + 1, self._stream.progress.epoch + 1, self.state.highest // 1000 + 1)
+        epoch = max(epoch, self._source_millis)
         full = Full(reason, repair.id if repair else point.full.repair if point.full else 0)
         start = Point(0, None, epoch, repair.id if repair else point.repairs, full)
-        self.state = replace(self.state, point=start, unconfirmed=(), full_due=None, full_asked_millis=self._now_millis)
+        self.state = replace(
+            self.state, point=start, unconfirmed=(), full_due=None, full_asked_millis=self._now_millis, discarded=False
+        )
 
     def _end_full(self, full: Full) -> None:
         """The log was read to its end, so every record has been put in this epoch."""
@@ -167,7 +175,7 @@ class Planner:
         if sent and sent == Sent(previous, replace(end, sequence=sent.end.sequence), count):
             sequence = sent.end.sequence or 0
         else:
-            sequence = self._next_sequence()
+            sequence = max(self._next_sequence(), end.epoch * 1000)  # so that a target's sequence bounds its epochs
             unconfirmed = (*self.state.unconfirmed, Sent(previous, replace(end, sequence=sequence), count))
             self.state = replace(self.state, highest=sequence, unconfirmed=unconfirmed[-UNCONFIRMED_MAX:])
         self._end = replace(end, sequence=sequence)

@@ -9,6 +9,9 @@ from consumer.store.cursors import Point
 from consumer.store.log import Entry
 
 RECORDS, RECONCILED = "records.changed", "stream.reconciled"
+POSITION_LIMIT = 2**53 - 2**40  # of a sequence that a target names, which leaves us room above it
+
+Route = tuple[str, str]  # a stream and a target
 
 
 class Changes(NamedTuple):
@@ -55,11 +58,18 @@ class OutOfStep(Retryable):
         self.sequence = sequence
 
 
+def accepts(stored: int, message: Message) -> bool:
+    """Whether a target that last stored this sequence must apply the message."""
+    return stored < message.sequence and message.previous in (None, stored)
+
+
 class Target(Protocol):
+    kind: str  # webhook or sink
     name: str
     from_now: bool  # a new cursor starts at the log's end
     bytes_max: int  # of the entries in a message
     timeout_seconds: float
+    retry_seconds_max: float
     slots: asyncio.Semaphore  # shared by its streams
 
     def takes(self, message_type: str) -> bool: ...

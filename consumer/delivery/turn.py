@@ -5,14 +5,16 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
 from consumer.base.backoff import delay
 from consumer.base.logs import log
 from consumer.base.runtime import monotonic
-from consumer.delivery.plan import PLAN_ENTRIES, plan
-from consumer.delivery.target import RECORDS, Alert, Message, OutOfStep, Refused, Target
+from consumer.delivery.comparison import Comparison
+from consumer.delivery.plan import PLAN_ENTRIES, has_records, held, is_due, plan
+from consumer.delivery.target import RECORDS, Alert, Message, OutOfStep, Refused, Target, accepts
 from consumer.engine.handle import Destination
 from consumer.errors import ConsumerError, Retryable
 from consumer.store import cursors
@@ -21,7 +23,6 @@ from consumer.store.database import Lock, Sql
 from consumer.store.log import Entry
 
 RETRY_FIRST_SECONDS = 1
-RETRY_LONGEST_SECONDS = 60
 TURN_SECONDS = 1  # no message is sent later than this after its rows were read
 
 
@@ -39,7 +40,7 @@ class Turn:
         self._saved, self._state = cursor, cursor.state
         self._refusal: tuple[Entry, str] | None = None
 
-    async def take(self, source_millis: int | None) -> bool | None:
+    async def take(self, source_millis: int | None, comparison: Comparison | None) -> bool | None:
         """Returns whether the cursor changed, or None if another process has its lock."""
         version = self._saved.version
         async with self._target.slots, locked(self._destination, self._saved.lock) as ours:
@@ -49,6 +50,8 @@ class Turn:
                 deadline = monotonic() + TURN_SECONDS
                 while await self._advance(source_millis) and monotonic() < deadline:
                     pass
+                if comparison and await self._save():
+                    await self._compare(comparison)
             except asyncio.CancelledError:
                 with contextlib.suppress(ConsumerError):  # or the next worker would repeat what has arrived
                     await self._save()
@@ -82,6 +85,31 @@ class Turn:
                 break
         return self._state != before
 
+    async def _compare(self, comparison: Comparison) -> None:
+        """Finds a sink that has lost or missed a write, and tells its readers what it holds."""
+        mirror = await comparison.read(self._destination)
+        if not (mirror and mirror.cursor.version == self._saved.version and mirror.cursor.lock == self._saved.lock):
+            return
+        try:
+            position = await comparison.sink.position(mirror.cursor.stream.name)
+            if not self._state.full_due and self._state.point.sequence not in (None, position):
+                self._out_of_step(OutOfStep(f"It holds position {position}, which is not ours.", position))
+            if not await self._save():
+                return
+            await comparison.sink.report(comparison.status(mirror, self._state, position))
+        except Retryable as error:
+            if is_due(self._saved, self._destination.now_millis()):  # or a write has just failed too
+                self._state = replace(self._state, retry=self._postponed(self._state.retry, error))
+            return comparison.ended(self._state, failed=True)
+        cursor = mirror.cursor._replace(state=self._state)
+        if self._state.retry.attempts and (held(cursor.stream) or not has_records(cursor)):
+            self._report(logging.INFO, "recovered", "It answers again.")
+            self._state = replace(self._state, retry=Retry())
+        comparison.ended(self._state)
+
+    def _report(self, level: int, event: str, said: str) -> None:
+        report(level, f"{self._target.kind}_{event}", self._saved, said, self._target.kind)
+
     async def _save(self) -> bool:
         """False if an operator or another worker has changed the cursor meanwhile."""
         saved, state, refusal = self._saved, self._state, self._refusal
@@ -102,7 +130,7 @@ class Turn:
         state = self._state
         self._counts.delivered += 1
         if (state.alert_retry if isinstance(message, Alert) else state.retry).attempts:
-            report(logging.INFO, "webhook_recovered", self._saved, "It accepts messages again.")
+            self._report(logging.INFO, "recovered", "It accepts messages again.")
         if isinstance(message, Alert):
             self._state = replace(state, alerts=message.entry_id, alert_retry=Retry())
         else:
@@ -135,23 +163,18 @@ class Turn:
             self._state = replace(state, point=replace(state.point, sequence=error.sequence), unconfirmed=())
         else:
             said = f"Its last message, {error.sequence}, is not the one that we last sent. It gets a full epoch."
-            report(logging.WARNING, "webhook_out_of_step", self._saved, said)
+            self._report(logging.WARNING, "out_of_step", said)
             again = state.point.full and state.point.full.reason == "out_of_step"  # it may be keeping nothing
             retry = self._postponed(state.retry, error) if again else Retry()
             self._state = replace(state, full_due="out_of_step", retry=retry)
 
     def _postponed(self, retry: Retry, error: Retryable, more: str = "") -> Retry:
         attempts, random = retry.attempts + 1, self._destination.runtime.random
-        seconds = delay(attempts, random, error.retry_after, RETRY_FIRST_SECONDS, RETRY_LONGEST_SECONDS)
+        seconds = delay(attempts, random, error.retry_after, RETRY_FIRST_SECONDS, self._target.retry_seconds_max)
         said = f"{error.message}{more} That was attempt {attempts}; the next is in {seconds:.0f} s."
-        report(logging.WARNING, "webhook_failed", self._saved, said)
+        self._report(logging.WARNING, "failed", said)
         self._counts.failures += 1
         return Retry(attempts, self._destination.now_millis() + round(seconds * 1000), error.message)
-
-
-def accepts(stored: int, message: Message) -> bool:
-    """Whether the receivers' rule has one that last stored this apply the message. Its 409 is then a plain failure."""
-    return stored < message.sequence and message.previous in (None, stored)
 
 
 def arrived(state: State, end: Point) -> State:
@@ -169,5 +192,6 @@ async def locked(destination: Destination, lock: Lock) -> AsyncIterator[bool]:
         await asyncio.shield(executor.submit(lambda: destination.database.unlock(lock)))
 
 
-def report(level: int, event: str, cursor: Cursor, said: str) -> None:
-    log(level, event, f"webhook {cursor.name}: {said}", stream=cursor.stream.name, webhook=cursor.name)
+def report(level: int, event: str, cursor: Cursor, said: str, kind: str = "webhook") -> None:
+    named: dict[str, Any] = {kind: cursor.name}
+    log(level, event, f"{kind} {cursor.name}: {said}", stream=cursor.stream.name, **named)

@@ -1,4 +1,4 @@
-"""What waits for each webhook, and why: for the metrics, the status page and `consumer outbox`."""
+"""What waits for each webhook or sink, and why: for the metrics, the status page and `consumer outbox`."""
 
 import math
 from typing import Any, NamedTuple, Protocol
@@ -68,11 +68,11 @@ def failure_of(cursor: Cursor) -> str | None:
 
 
 def described(sql: Sql, config: Config, cursor: Cursor) -> dict[str, Any] | None:
-    """None if nothing waits."""
+    """None if nothing waits or fails."""
     stream = cursor.stream.name
-    settings = config.webhooks_of(stream).get(cursor.name) if stream in config.streams else None
+    settings = config.targets_of(stream).get(cursor.name) if stream in config.streams else None
     queue, retry, (state, reason) = queue_of(sql, cursor, settings), retry_of(cursor), why(config, cursor)
-    if not queue.messages:
+    if not (queue.messages or retry.attempts):
         return None
     return {
         "stream": stream,
@@ -87,7 +87,7 @@ def described(sql: Sql, config: Config, cursor: Cursor) -> dict[str, Any] | None
         "last_error": retry.error,
         "next_attempt_at": timestamp(retry.due_millis) if state == "retrying" and retry.due_millis else None,
         "refused_record": cursor.refusal and cursor.refusal.record_id,
-        "answer": cursor.refusal and cursor.refusal.answer,
+        "answer": (cursor.refusal and cursor.refusal.answer) or None,
     }
 
 
@@ -95,7 +95,7 @@ def why(config: Config, cursor: Cursor) -> tuple[str, str]:
     stream, detach = cursor.stream.name, f"`consumer detach {cursor.stream.name} {cursor.name}`"
     if cursor.stream.dropped:
         return "held", f"{stream} was dropped, and its removals wait for a new load. To give them up, run {detach}."
-    if stream not in config.streams or cursor.name not in config.webhooks_of(stream):
+    if stream not in config.streams or cursor.name not in config.targets_of(stream):
         return "unconfigured", f"This config does not send it {stream}. Put that back, or run {detach}."
     if not cursor.stream.progress.fits(config.stream(stream).binding):
         return "held", f"The mirror of {stream} was made for other settings. See `consumer status`."
@@ -107,10 +107,16 @@ def why(config: Config, cursor: Cursor) -> tuple[str, str]:
 
 
 def obstacles(sql: Sql, config: Config) -> list[dict[str, Any]]:
-    """The webhooks of this config's streams that need a person. It counts nothing, so it is quick."""
+    """The webhooks and sinks of this config's streams that need a person. It counts nothing, so it is quick."""
     found = [(it, *why(config, it)) for it in cursors.find(sql, config.streams, behind=True)]
     return [
-        {"stream": cursor.stream.name, "webhook": cursor.name, "state": state, "reason": reason}
-        for cursor, state, reason in found
+        {
+            "stream": it.stream.name,
+            "webhook": it.name,
+            "kind": config.kind_of(it.name),
+            "state": state,
+            "reason": reason,
+        }
+        for it, state, reason in found
         if state in ("retrying", "unconfigured")
     ]

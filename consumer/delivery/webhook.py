@@ -11,9 +11,9 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit, urlunsplit
 import msgspec
 
 from consumer.base.text import printable, timestamp
-from consumer.config import Config, WebhookSettings
+from consumer.config import WebhookSettings
 from consumer.delivery.signing import Signer
-from consumer.delivery.target import RECONCILED, RECORDS, Alert, Message, OutOfStep, Refused, Target
+from consumer.delivery.target import POSITION_LIMIT, RECONCILED, RECORDS, Alert, Message, OutOfStep, Refused
 from consumer.errors import Retryable
 from consumer.net.network import Network, Request, Response
 from consumer.store.streams import as_json
@@ -24,10 +24,13 @@ REFUSALS = (400, 413, 422)
 
 
 class Conflict(msgspec.Struct):
-    sequence: Annotated[int, msgspec.Meta(ge=0, lt=2**53 - 2**40)]  # which leaves us room above it
+    sequence: Annotated[int, msgspec.Meta(ge=0, lt=POSITION_LIMIT)]
 
 
 class Webhook:
+    kind = "webhook"
+    retry_seconds_max: float = 60
+
     def __init__(self, name: str, settings: WebhookSettings, network: Network) -> None:
         self.name, self.from_now, self.timeout_seconds = name, settings.start == "now", settings.timeout_seconds
         self.bytes_max = settings.bytes_max
@@ -87,10 +90,3 @@ def excerpt(answer: bytes, secrets: Iterable[str]) -> str:
     for secret in sorted((it for it in secrets if len(it) > 4), key=len, reverse=True):
         text = text.replace(secret, "***")
     return printable(" ".join(text.split())[:ANSWER_CHARACTERS])
-
-
-def targets_of(config: Config, streams: Iterable[str], network: Network) -> dict[tuple[str, str], Target]:
-    """By stream and webhook. Only the secrets that these streams need are read."""
-    routes = [(stream, name) for stream in streams for name in config.webhooks_of(stream)]
-    targets = {name: Webhook(name, config.webhooks[name], network) for name in dict.fromkeys(n for _, n in routes)}
-    return {(stream, name): targets[name] for stream, name in routes}

@@ -9,7 +9,7 @@ from consumer.app import assembly, members
 from consumer.base.location import is_postgres
 from consumer.base.runtime import Runtime
 from consumer.config import load
-from consumer.doctor import groups, local, remote
+from consumer.doctor import groups, local, remote, targets
 from consumer.doctor.results import Check, Results
 from consumer.engine.handle import Destination
 from consumer.errors import ConsumerError
@@ -28,7 +28,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
         return results.checks
     if not (config.streams or config.groups):
         results.fail("config", "It has no stream. Add one, or see `consumer init --help`.")
-    local.check_webhooks(results, config, network)
+    await targets.check(results, config, network, offline=offline)
     database = local.check_destination(results, config, offline=offline)
     with contextlib.closing(database) if database else contextlib.nullcontext():
         destination = Destination(runtime, database) if database else None

@@ -10,7 +10,6 @@ from consumer.base.location import is_postgres
 from consumer.config import Config
 from consumer.delivery.handler import handler_of
 from consumer.delivery.waiting import obstacles
-from consumer.delivery.webhook import targets_of
 from consumer.doctor.results import Results
 from consumer.errors import Misconfigured
 from consumer.net.network import Network
@@ -51,7 +50,8 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
             if leftovers := leftovers_among(stored_statuses(sql, int(time.time() * 1000)), config):
                 results.warn("streams", leftovers_note(leftovers))
             for obstacle in obstacles(sql, config):
-                results.warn("webhooks", "Webhook {webhook} of {stream} is {state}. {reason}".format(**obstacle))
+                said = "{webhook} of {stream} is {state}. {reason}".format(**obstacle)
+                results.warn(f"{obstacle['kind']}s", f"{obstacle['kind'].title()} {said}")
         return database
     return None
 
@@ -73,13 +73,6 @@ def check_disk(results: Results, path: Path) -> None:
         results.warn("disk", f"{said} Free some space: a reconcile keeps each row that it replaces.")
     else:
         results.passed("disk", said)
-
-
-def check_webhooks(results: Results, config: Config, network: Network) -> None:
-    if config.webhooks:
-        with results.checking("webhooks"):
-            targets_of(config, list(config.streams), network)
-            results.passed("webhooks", "Their secrets and certificates can be used. Nothing was sent.")
 
 
 def check_stream(results: Results, config: Config, name: str, network: Network) -> Source | None:

@@ -1,4 +1,4 @@
-"""How far each webhook has come in a stream's log and in its history. Only the holder of its lock sends."""
+"""How far each webhook or sink has come in a stream's log and in its history. Only the holder of its lock sends."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -55,6 +55,11 @@ class State(Struct, frozen=True):
     entries_max: int | None = None  # in a message, since the receiver refused a larger one
     retry: Retry = Retry()
     alert_retry: Retry = Retry()  # its own, so that a halt is announced however long the records wait
+    discarded: bool = False  # it lacks messages that an operator gave up, until its next full epoch
+
+    @property
+    def in_full(self) -> bool:
+        return bool(self.full_due or self.point.full)
 
 
 class Refusal(NamedTuple):
@@ -87,7 +92,7 @@ decode_state = msgspec.json.Decoder(State).decode
 
 
 def find(sql: Sql, streams: Collection[str] | None = None, *, behind: bool = False) -> list[Cursor]:
-    """Of these streams or of all, dropped ones too. With `behind`, only those that may have something to send."""
+    """Of these streams or of all, dropped ones too. With `behind`, only those that fail or may have work."""
     found = sql.rows(
         f"""SELECT s.name, c.name, c.id, c.lease, c.version, c.state, {ALERTS}, {REPAIRS}
         FROM witness_streams s JOIN witness_cursors c ON c.stream_id = s.id
@@ -119,7 +124,7 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
     known, rows = {(it.stream.name, it.name): it for it in find(sql)}, every(sql, 0)
     for stream, name, takes_records, from_now in (it for it in wanted if it.stream in rows):
         cursor, row = known.get((stream, name)), rows[stream]
-        state = cursor.state if cursor else at_end(sql, row, State(Point(None)))
+        state = cursor.state if cursor else at_end(sql, row, State(Point(None)), discarded=False)
         if takes_records and state.point.position is None:
             point = replace(state.point, position=row.progress.position if from_now else 0)
             state = replace(
@@ -135,12 +140,12 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
             change(sql, cursor, state)
 
 
-def at_end(sql: Sql, row: StreamRow, state: State) -> State:
+def at_end(sql: Sql, row: StreamRow, state: State, *, discarded: bool = True) -> State:
     """Past every record and notice that there is now."""
     last = max((entry.id for entry in history.entries(sql, row.id)), default=0)
     position = None if state.point.position is None else row.progress.position
     point = Point(position, state.point.sequence or 0, max(state.point.epoch, row.progress.epoch), last)
-    return State(point, last, state.highest)
+    return State(point, last, state.highest, discarded=discarded)
 
 
 def after_drop(state: State, now_millis: int) -> State:
@@ -154,8 +159,9 @@ STORED = ("position", "alerts", "repairs", "in_full", "state")
 
 
 def stored(state: State) -> list[object]:
-    point = state.point
-    return [point.position, state.alerts, point.repairs, int(bool(state.full_due or point.full)), as_json(state)]
+    """`in_full` is also set while it fails, since a sink can fail with nothing to send."""
+    point, unfinished = state.point, state.in_full or state.retry.attempts > 0
+    return [point.position, state.alerts, point.repairs, int(unfinished), as_json(state)]
 
 
 def save(sql: Sql, cursor: Cursor, state: State) -> Cursor | None:
@@ -173,7 +179,7 @@ def save(sql: Sql, cursor: Cursor, state: State) -> Cursor | None:
 def change(sql: Sql, cursor: Cursor, state: State) -> None:
     """Raises if a worker has moved the cursor since it was read, so that the caller can try again."""
     if not save(sql, cursor, state):
-        raise Retryable(f"A worker was moving webhook {cursor.name} at the same moment.")
+        raise Retryable(f"A worker was moving the cursor of {cursor.name} at the same moment.")
 
 
 def delete(sql: Sql, cursor: Cursor) -> None:

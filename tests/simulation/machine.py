@@ -49,7 +49,7 @@ class Machine:
     def now(self):
         return START + self.world.loop.time() + self.world.our_skew + self.skew
 
-    def executor(self, name, width):
+    def executor(self, name, width, watched=True):
         if name == "files":
             return Immediate()
         return self._executors.setdefault(name, Executor(self, width))

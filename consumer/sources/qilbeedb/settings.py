@@ -6,7 +6,8 @@ from pydantic import AfterValidator, Field
 
 from consumer.config import globs, members, values
 from consumer.config.members import Member, ScopeFields
-from consumer.config.settings import BaseGroup, BaseStream, Section
+from consumer.config.remote import Section
+from consumer.config.settings import BaseGroup, BaseStream
 
 
 class Scope(Section):
