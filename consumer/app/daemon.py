@@ -19,7 +19,7 @@ from consumer.app.fleet import Fleet, selected
 from consumer.app.restart import RestartWatch
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import Threads, long_jobs, monotonic, off_loop, race
+from consumer.base.runtime import Threads, long_job, long_jobs, monotonic, off_loop, race
 from consumer.base.text import listed
 from consumer.config import load
 from consumer.delivery.handler import handler_of
@@ -108,7 +108,8 @@ class Daemon:
             keep_erasing(fleet.destination),
             fleet.caught_up() if self._once else self._reload(fleet, reloading),
         )
-        await erase_if_due(fleet.destination)
+        with long_job():
+            await erase_if_due(fleet.destination)
 
     async def _start(self) -> Fleet:
         """One try at opening the destination and starting the streams."""
