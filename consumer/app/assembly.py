@@ -22,4 +22,5 @@ def source_of(settings: BaseStream, network: Network) -> Source:
 def stream_of(config: Config, name: str, destination: Destination, network: Network, *, handler: bool = True) -> Stream:
     settings = config.stream(name)
     stream = Stream(destination, name, source_of(settings, network), handler_of(config, name) if handler else None)
+    stream.indexing = settings.indexing
     return stream

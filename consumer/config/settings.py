@@ -82,6 +82,10 @@ class BaseStream(Remote):
         return False
 
     @property
+    def indexing(self) -> Indexing:
+        return "words"
+
+    @property
     def needs_receiver(self) -> bool:
         return False
 

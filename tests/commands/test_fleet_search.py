@@ -90,7 +90,7 @@ def test_repeated_terms_count_once_and_too_many_words_are_refused(world):
             texts(world, text, any=True)
 
 
-def later_the_index_follows_the_settings_with_no_reload_and_survives_a_writer_that_has_others(world):
+def test_the_index_follows_the_settings_with_no_reload_and_survives_a_writer_that_has_others(world):
     world.stream["search"] = False
     doomed, changed = world.source.create("Old zebras"), world.source.create("Café")
     world.source.write(1100, "creates", words=2)

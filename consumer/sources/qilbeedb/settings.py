@@ -8,6 +8,7 @@ from consumer.config import globs, members, values
 from consumer.config.members import Member, ScopeFields
 from consumer.config.remote import Section
 from consumer.config.settings import BaseGroup, BaseStream
+from consumer.model import Indexing
 
 
 class Scope(Section):
@@ -31,6 +32,8 @@ class QilbeeSettings(BaseStream):
     api_key_env: values.Variable = "QILBEE_API_KEY"
     tenant_id: values.Identifier
     subject_id: values.Identifier
+    search: bool = True
+    stemming: bool = False
     page_size: int = Field(256, ge=1, le=256)
     read_concurrency: int | None = Field(None, ge=1, le=64)
     commit_seconds: float | None = Field(None, ge=0, le=3600)
@@ -62,6 +65,10 @@ class QilbeeStream(QilbeeSettings):
     @classmethod
     def group_class(cls) -> "type[QilbeeGroup]":
         return QilbeeGroup
+
+    @property
+    def indexing(self) -> Indexing:
+        return "none" if not self.search else "stems" if self.stemming else "words"
 
     @property
     def private(self) -> bool:
