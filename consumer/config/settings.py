@@ -18,6 +18,7 @@ from consumer.config.members import Member, ScopeFields
 from consumer.config.remote import Remote, Section
 from consumer.config.targets import SinkSettings, WebhookSettings
 from consumer.errors import Misconfigured
+from consumer.model import Indexing
 from consumer.sources import registry
 
 
