@@ -12,10 +12,13 @@ from consumer.store.records import Records
 CHUNK = 500
 
 
-def orphans(records: Records, moved: list[str], derived: list[str]) -> Iterator[list[str]]:
+Expiries = dict[str, int | None]
+
+
+def verdicts(records: Records, moved: list[str], derived: list[str]) -> Iterator[tuple[list[str], Expiries]]:
     """Judges the `derived` rows and all that descends from `moved`, in bounded chunks.
 
-    The caller removes each chunk before it asks for the next.
+    The caller removes or retimes the rows of each chunk before it asks for the next.
     """
     if not records.has_any("witness_links"):
         return
@@ -25,14 +28,13 @@ def orphans(records: Records, moved: list[str], derived: list[str]) -> Iterator[
             work.pop()
             continue
         broken, retimed = judge(records, chunk)
-        if broken:
-            yield broken
+        yield broken, retimed
         if broken or retimed:
-            work.append(dependents(records, broken + retimed))
+            work.append(dependents(records, [*broken, *retimed]))
 
 
-def judge(records: Records, ids: list[str]) -> tuple[list[str], list[str]]:
-    """Returns the rows that have lost a source, and those whose inherited expiry it has changed."""
+def judge(records: Records, ids: list[str]) -> tuple[list[str], Expiries]:
+    """Returns the rows that have lost a source, and the new expiry of those that inherit another."""
     links = records.sql.rows(
         """SELECT l.record_id, d.valid_until_millis, d.expires_at_millis, l.revision = s.revision,
         s.expires_at_millis FROM witness_links l
@@ -42,20 +44,26 @@ def judge(records: Records, ids: list[str]) -> tuple[list[str], list[str]]:
         [records.stream_id, ids],
     )
     broken: list[str] = []
-    retimed: dict[int | None, list[str]] = {}
+    retimed: Expiries = {}
     for (record_id, own, stored), group in groupby(links, lambda link: link[:3]):
         intact, inherited = zip(*(link[3:] for link in group), strict=True)
         expiry = min((at for at in (own, *inherited) if at is not None), default=None)
         if not all(intact):
             broken.append(record_id)
         elif expiry != stored:
-            retimed.setdefault(expiry, []).append(record_id)
-    for expiry, alike in retimed.items():
+            retimed[record_id] = expiry
+    return broken, retimed
+
+
+def set_expiries(records: Records, expiries: Expiries) -> None:
+    by_expiry: dict[int | None, list[str]] = {}
+    for record_id, expiry in expiries.items():
+        by_expiry.setdefault(expiry, []).append(record_id)
+    for expiry, alike in by_expiry.items():
         records.sql.run(
             "UPDATE witness_records SET expires_at_millis = ? WHERE stream_id = ? AND record_id = ANY(?)",
             [expiry, records.stream_id, alike],
         )
-    return broken, [record_id for alike in retimed.values() for record_id in alike]
 
 
 def dependents(records: Records, ids: list[str]) -> Iterator[list[str]]:

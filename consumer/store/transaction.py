@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from consumer.losses import Loss
 from consumer.model import Batch, BatchReason, Change, Indexing, Record, Removal, Step
-from consumer.store import coverage, derived, history, kept, log
+from consumer.store import coverage, derived, history, kept, log, visible
 from consumer.store.database import Sql
 from consumer.store.records import RANGE_BYTES, Records
 from consumer.store.streams import Counts, Fill, Halted, Progress, ProgressFields, ScanningFields
@@ -28,6 +28,7 @@ class Transaction:
         self.sql, self.progress, self.now_millis = sql, progress, now_millis
         self.records = Records(sql, stream_id, now_millis)
         self._id, self._name, self._handler = stream_id, name, handler
+        self._last_committed = log.key_of(stream_id, progress.position)
 
     def update(self, **fields: Unpack[ProgressFields]) -> None:
         self.progress = replace(self.progress, **fields)
@@ -61,7 +62,8 @@ class Transaction:
             kept.keep(self.sql, self._id, self.progress.scan.epoch, self.now_millis, rows)
 
     def enforce_derived(self, ids: list[str], moved: Sequence[str] = ()) -> None:
-        for orphans in derived.orphans(self.records, list(moved), ids):
+        for orphans, expiries in derived.verdicts(self.records, list(moved), ids):
+            self._retime(expiries)
             self._write((), [Removal(record_id, "source_changed") for record_id in orphans], (), {})
 
     def extend_trail(self) -> None:
@@ -111,6 +113,18 @@ class Transaction:
         if puts or removals:
             self._handler.apply(self.sql, Batch(self._name, "backfill", self.progress.epoch, puts, removals))
         self.update(fill=None if ended else Fill(entries[-1].position, fill.marks_after, fill.records + len(puts)))
+
+    def _retime(self, expiries: derived.Expiries) -> None:
+        """A row that a cursor may have passed takes a new position, so that sinks learn its new expiry."""
+        query = "SELECT id FROM witness_records WHERE stream_id = ? AND record_id = ANY(?)"
+        found = self.sql.rows(query, [self._id, list(expiries)]) if expiries and self.progress.loaded else []
+        if passed := [key for (key,) in found if key <= self._last_committed]:
+            puts, position = visible.records(self.sql, self._id, passed), self.progress.position
+            rows = self.records.remove([put.record_id for put in puts])
+            evidence = {key: row.evidence for key, row in rows.items() if row.evidence}
+            self.records.add(puts, position, evidence, self.progress.indexing)
+            self.update(position=position + len(puts))
+        derived.set_expiries(self.records, expiries)
 
     def _write(
         self,
