@@ -1,13 +1,28 @@
-"""What an application imports: the types that a handler is given, and the reader of a mirror."""
+"""What an application imports: the types that a handler or a sink is given, and the reader of a mirror."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from consumer.delivery.sinks import Put, Sink, SinkBatch, SinkStatus
     from consumer.model import Batch, Change, Db, Record, Removal
     from consumer.reader import Hit, Mirror, Stale, Status
 
-__all__ = ["Batch", "Change", "Db", "Hit", "Mirror", "Record", "Removal", "Stale", "Status"]
+__all__ = [
+    "Batch",
+    "Change",
+    "Db",
+    "Hit",
+    "Mirror",
+    "Put",
+    "Record",
+    "Removal",
+    "Sink",
+    "SinkBatch",
+    "SinkStatus",
+    "Stale",
+    "Status",
+]
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
 
@@ -15,4 +30,5 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         """Imports on first use, since every command, `--help` too, starts by importing this package."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module("consumer.model"), name, None) or getattr(import_module("consumer.reader"), name)
+        modules = (import_module(f"consumer.{it}") for it in ("model", "delivery.sinks", "reader"))
+        return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -3,7 +3,7 @@ FROM python:3.11-slim AS build
 COPY pyproject.toml README.md /src/
 COPY consumer /src/consumer
 COPY docs/runbook.md /src/docs/
-RUN python -m venv /opt/witness-consumer && /opt/witness-consumer/bin/pip install --no-cache-dir '/src[postgres]'
+RUN python -m venv /opt/witness-consumer && /opt/witness-consumer/bin/pip install --no-cache-dir '/src[postgres,redis]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/witness-consumer witness-consumer \

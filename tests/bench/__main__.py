@@ -17,7 +17,7 @@ BENCHMARKS = {
         "expiry",
     ],
     "repairing": ["repair", "cold_starts", "reader"],
-    "effects": ["effects", "full_outbox"],
+    "effects": ["effects", "redis", "full_outbox"],
     "fleets": ["into_postgres", "many_streams", "fairness"],
     "migrating": ["migration"],
     "searching": ["searching"],

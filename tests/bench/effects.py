@@ -1,9 +1,11 @@
-"""What a handler and webhooks cost."""
+"""What a handler, webhooks and Redis cost."""
 
+import contextlib
 import sys
 
 from tests.bench.following import catch_up
 from tests.bench.rig import STREAM, Rig, report, usage
+from tests.sinks.support import Redis
 from tests.support import eventually, free_port
 
 HOOK = '\n[webhooks.sink]\nurl = "http://127.0.0.1:{}/"\nsecret_file = "hook.secret"\n'
@@ -47,6 +49,21 @@ def effects():
         [(count,)] = rig.mirror().execute("SELECT count(*) FROM memories")
         run = rig.command("backfill", STREAM, "--to", "sink")
         report("Backfill to it", f"{count / run.seconds:,.0f}/s", run.cost())
+
+
+def redis():
+    plain, _, _ = catch_up(100_000)
+    with Rig() as rig, contextlib.closing(Redis(rig.folder)) as cache:
+        rig.config.write_text(rig.config.read_text() + f'\n[sinks.cache]\nurl = "{cache.url}"\n')
+        rig.write(100_000)
+        run = rig.once()
+        rig.command("verify", STREAM, "--sink", "cache")
+        share = f"{100_000 / run.seconds / plain:.0%}"
+        report("Redis on loopback", share, f"of {plain:,.0f}/s with no effects; {run.cost()}; target 70%")
+        count = cache.client.dbsize()
+        cache.client.flushall()
+        run = rig.once()
+        report("Refilling it", f"{count / run.seconds:,.0f}/s", run.cost())
 
 
 def full_outbox():

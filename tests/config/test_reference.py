@@ -27,6 +27,7 @@ HEADINGS = {
     ScopeGlobs: ["Group scopes"],
     QilbeeStream: [STREAM, "QilbeeDB streams", CONNECTION],
     SteamCallStream: [STREAM, "SteamCall streams", CONNECTION],
+    settings.SinkSettings: ["`[sinks.NAME]`"],
     settings.WebhookSettings: ["`[webhooks.NAME]`", CONNECTION],
 }
 

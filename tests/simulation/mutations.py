@@ -27,8 +27,8 @@ TESTS = [
         "clock",
     )
 ]
-TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/effects"]
-PLAN = "delivery/plan.py"
+TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/sinks", "tests/effects"]
+PLAN, SINK = "delivery/plan.py", "delivery/sinks/target.py"
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
 
 # The rule, then the file, the text and its replacement that break it.
@@ -87,6 +87,13 @@ MUTATIONS = {
     "a changed message takes a higher sequence": (PLAN, "sent == Sent(previous, replace(end, sequence=sent.end.sequence), count)", "count"),
     "a full notice waits for every record": (PLAN, "if self._add_records(position, log.END):", "if self._add_records(position, log.END) or True:"),
     "a receiver that is out of step gets a full epoch": ("delivery/turn.py", 'full_due="out_of_step", retry=retry', "point=replace(state.point, sequence=error.sequence)"),
+    "an idle sink is compared": ("delivery/turn.py", "self._state.point.sequence not in (None, position)", "False"),
+    "a sink's write follows what it holds": (SINK, "if not accepts(held, message):", "if False:"),
+    "a full epoch's first write is fenced": ("delivery/target.py", "stored < message.sequence and ", ""),
+    "a sink is swept": (SINK, 'if message.notice.get("full"):', "if False:"),
+    "a refill takes verified_at away": (SINK, "report_to(sink, SinkStatus(stream, held, REFILLING))", "pass"),
+    "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:"),
+    "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False"),
     "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,"),
     "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:"),
     "a new handler gets the whole mirror": ("store/transaction.py", "if now.records or left_at else None", "if False else None"),

@@ -10,6 +10,7 @@ from consumer.sandbox import Qilbee, Reply
 from consumer.sandbox.reply import Refusal
 from tests.simulation.effects import Receiver
 from tests.simulation.losses import Losses
+from tests.simulation.sink import Store
 from tests.simulation.wires import HOOK
 from tests.simulation.world import World
 
@@ -57,7 +58,14 @@ class QilbeeWorld(World):
             "secret_file": Path(secret_folder().name, "secret"),
             "message_bytes_max": choice([2048, 2**18]),
         }
-        self.configure(self.qilbee.key, stream, webhooks={"cache": hook} if self.receiver else {})
+        self.store = choice([None, Store(self)])
+        sink = {
+            "sink": "tests.simulation.sink:opened",
+            "options": {"store": self.store},
+            "batch_bytes_max": choice([2048, 2**18]),
+        }
+        webhooks, sinks = {"cache": hook} if self.receiver else {}, {"store": sink} if self.store else {}
+        self.configure(self.qilbee.key, stream, webhooks=webhooks, sinks=sinks)
 
     def serve(self, url, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
@@ -99,6 +107,7 @@ class QilbeeWorld(World):
             (self.rewind, 1),
             (self.back_up_receiver, 1),
             (self.restore_receiver, 1),
+            *([(self.store.back_up, 2), (self.store.restore, 2)] if self.store else []),
         ]
 
     def write(self):
@@ -244,6 +253,8 @@ class QilbeeWorld(World):
         ours, theirs = self.oracle.stored(), self.source.visible()
         if ours != theirs:
             return f"the mirror differs: {sorted(set(ours.items()) ^ set(theirs.items()))[:2]}"
+        if self.store and (wrong := self.store.describe(theirs)):
+            return wrong
         if not self.receiver:
             return ""
         # These can leave no trace of what was sent; docs/guarantees.md lists them.

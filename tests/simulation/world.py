@@ -62,10 +62,10 @@ class World:
         self._older_share = self.random.choice([0, 0.3, 0.6])
 
     def some_config(self):
-        """While faults last, a process may have an older config, which lacks the webhook or the handler."""
+        """While faults last, a process may have an older config, with no webhook and sink, or no handler."""
         config = self.config
         if self.faulty and self.random.random() < self._older_share:
-            config = config.model_copy(update={"webhooks": {}})
+            config = config.model_copy(update={"webhooks": {}, "sinks": {}})
         if self.faulty and self.random.random() < self._older_share / 2:
             stream = config.stream(self.name).model_copy(update={"handler": None})
             config = config.model_copy(update={"streams": {self.name: stream}})
@@ -275,7 +275,9 @@ class World:
         self.happened.add("detach")
 
         async def job(stream):
-            await detach(stream.destination, await stream.stored(), self.random.choice(["handler", "cache"]), None)
+            await detach(
+                stream.destination, await stream.stored(), self.random.choice(["handler", "cache", "store"]), None
+            )
 
         self._command(job)
 

@@ -1,0 +1,121 @@
+"""A user's own sink, the check that they run on it, and the example in the docs."""
+
+import shutil
+import signal
+
+import pytest
+from msgspec.structs import replace
+
+from consumer.testing import check_sink
+from tests.effects.support import EXAMPLES, queues
+from tests.engine.support import in_millis, loaded
+from tests.sinks.support import FileSink, compare_often, filed
+from tests.support import eventually
+
+INDEX = """
+from qdrant_client import QdrantClient
+from qdrant_sink import QdrantSink
+
+def embed(texts):
+    return [[1 + text.count("tea"), 1 + text.count("rice")] for text in texts]
+
+def Sink(path):
+    return QdrantSink(QdrantClient(path=path), "memories", embed, size=2)
+"""
+
+
+@pytest.fixture
+def own(world):
+    world.config["sinks"] = {"file": {"sink": "tests.sinks.support:FileSink"}}
+    return world.config["sinks"]["file"]
+
+
+class Unfenced(FileSink):
+    def write(self, batch):
+        super().write(replace(batch, previous=self.position(batch.stream)))
+
+
+class NeverSweeps(FileSink):
+    def sweep(self, stream, epoch):
+        pass
+
+
+class SweepsEveryStream(FileSink):
+    def sweep(self, stream, epoch):
+        self.db.execute("DELETE FROM records WHERE epoch < ?", [epoch])
+
+
+class NeverRemoves(FileSink):
+    def write(self, batch):
+        super().write(replace(batch, removals=()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rule"),
+    [
+        (Unfenced, "raises unless"),
+        (NeverSweeps, "earlier epochs"),
+        (SweepsEveryStream, "alone"),
+        (NeverRemoves, "removes"),
+    ],
+)
+def test_the_check_names_the_rule_that_a_sink_breaks(kind, rule):
+    check_sink(FileSink(":memory:"))
+    with pytest.raises(AssertionError, match=rule):
+        check_sink(kind(":memory:"))
+
+
+def test_a_record_that_it_raises_on_is_named_and_its_text_is_not_shown(world, own):
+    loaded(world)
+    world.source.write(20, "creates")
+    bad, written_at = world.source.create("poison"), in_millis(0)
+    daemon = world.start(before=compare_often)
+    [queue] = eventually(lambda: [it for it in queues(world) if it["refused_record"]])
+    assert queue["refused_record"] == bad and "raised ValueError at support.py" in queue["reason"]
+    assert "poison" not in str(queue) + world.run("status").out + world.get("/status")[1]
+    assert len(daemon.logs("sink_raised")) == 1
+    eventually(lambda: world.rows("SELECT 1 FROM stream_status WHERE verified_at_millis > ?", [written_at]))
+    assert (filed(world, "SELECT * FROM verified")["cache"] or 0) < written_at
+    world.source.update(bad, "mended")
+    eventually(lambda: filed(world) == world.source.visible())
+    eventually(lambda: (filed(world, "SELECT * FROM verified")["cache"] or 0) > written_at)
+
+
+def test_one_that_hangs_holds_up_nothing_else_and_outlasts_a_reload(world, own, cache):
+    world.config["sinks"]["file"], world.config["ops"]["stuck_seconds"] = own | {"timeout_seconds": 2.5}, 2
+    (world.folder / "hang").touch()
+    world.source.write(5, "creates")
+    daemon = world.start()
+    eventually(lambda: daemon.logs("sink_failed"))
+    assert "has not returned in 2.5 s" in queues(world)[0]["reason"] and world.get("/livez")[0] == 200
+    world.config["sinks"]["redis"]["url"] = cache.url.removesuffix("/0")
+    world.save()
+    daemon.signal(signal.SIGHUP)
+    world.source.create()
+    eventually(lambda: daemon.logs("reloaded") and cache.records() == world.source.visible())
+    (world.folder / "hang").unlink()
+    eventually(lambda: filed(world) == world.source.visible())
+    assert filed(world, "SELECT 'times', count(*) FROM opened") == {"times": 1}
+
+
+@pytest.mark.slow
+def test_the_qdrant_example_passes_the_check_and_keeps_a_collection_in_step(world, monkeypatch):
+    shutil.copy(EXAMPLES / "qdrant_sink.py", world.folder)
+    (world.folder / "index.py").write_text(INDEX)
+    monkeypatch.syspath_prepend(world.folder)
+    import index
+
+    check_sink(index.Sink(":memory:"))
+    world.config["sinks"] = {"index": {"sink": "index:Sink", "options": {"path": "qdrant"}}}
+    tea, _, doomed = (world.source.create(text) for text in ("tea, more tea", "rice", "tea tea tea"))
+    world.once()
+    shutil.copytree(world.folder / "qdrant", world.folder / "snapshot")
+    world.source.delete(doomed)
+    world.once()
+    shutil.copytree(world.folder / "snapshot", world.folder / "qdrant", dirs_exist_ok=True)
+    world.run("verify", "cache", "--sink", "index", code=1)
+    assert "Traceback" not in world.once().err
+    sink = index.Sink(str(world.folder / "qdrant"))
+    assert {put.record_id: put.json for put in sink.contents("cache")} == world.source.visible()
+    assert sink.client.query_points("memories", [4, 1], using="text").points[0].payload["record_id"] == tea
+    sink.client.close()
