@@ -59,7 +59,8 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
         return print_json({"stream": name, "deleted": held})
     say(f"Dropped {name}: {listed}.")
     if not everywhere and (names or row.progress.handler):
-        say(f"Its handler, receivers and sinks keep their copies. To empty them: `consumer drop {name} --everywhere`")
+        later = f" To empty them: `consumer drop {name} --everywhere`" if engine.leaves_marks(row) else ""
+        say(f"Its handler, receivers and sinks keep their copies.{later}")
     if name in config.members:
         say(f"It stays dropped. To follow it again: `consumer discover --again {name}`")
     elif name in config.streams:
@@ -67,7 +68,15 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
 
 
 def require_effects(config: Config, row: StreamRow, names: list[str]) -> None:
-    row.progress.require_handler(row.name, config.stream(row.name).handler if row.name in config.streams else None)
+    handler = config.stream(row.name).handler if row.name in config.streams else None
+    row.progress.require_handler(row.name, handler)
+    if row.dropped and not engine.leaves_marks(row) and (handler or config.webhooks.keys() & names):
+        raise Misconfigured(
+            f"{row.name} was dropped before, and its source's listing is incomplete, so no removals were kept. "
+            "Empty its handler's tables and its receivers by hand."
+        )
+    if row.progress.handler_left_at is not None and not handler:
+        click.echo(f"{row.name} once had a handler, which this config lacks, so that keeps its tables.", err=True)
     if missing := [name for name in names if name not in config.targets]:
         raise Misconfigured(
             f"{row.name} was sent to {missing[0]}, which this config lacks. Put it back, or give it up with "

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import NoReturn
 
-from consumer.base.runtime import Condition, monotonic, race
+from consumer.base.runtime import Condition, forever, monotonic, race
 from consumer.delivery.comparison import Comparison
 from consumer.delivery.plan import has_records, held, is_due, seconds_until_due
 from consumer.delivery.sinks.target import SinkTarget
@@ -26,6 +26,7 @@ from consumer.store.database import Sql
 
 POLL_SECONDS = 1  # for what other processes write; our own writes wake us
 IDLE_SECONDS = 60  # with no target, it only warns of webhooks that have left the config
+REGISTER_SECONDS = 3
 FROZEN_MARGIN_SECONDS = 5  # past a request's deadline
 ALERT_CLOCK_SECONDS = 2  # the longest that an alert waits for the source's time
 REST_PER_COUNT = 50  # counting a long queue takes a while
@@ -81,10 +82,10 @@ class Dispatcher:
         if wanted:
             await self._destination.write(lambda sql: cursors.register(sql, wanted, self._destination.now_millis()))
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         self._destination.on_written = self._wake if self.targets else lambda stream: None
         try:
-            await race(self._watch(), self._count())
+            await race(self._watch(), self._count(), self._keep_registered())
         finally:
             self._destination.on_written = lambda stream: None
             for task in self._working.values():
@@ -119,6 +120,15 @@ class Dispatcher:
             await self._changed.until(lambda: self._written or not self._poll_at, self._poll_at - monotonic())
             with contextlib.suppress(Retryable):  # the streams report a destination that is down
                 await self._survey()
+
+    async def _keep_registered(self) -> None:
+        """A restore of the destination, or a command, can take a cursor away from under a running worker."""
+        while self.targets:
+            await asyncio.sleep(REGISTER_SECONDS)
+            with contextlib.suppress(Retryable):
+                if await self._destination.read(partial(cursors.missing, routes=self.targets)):
+                    await self.register()
+        await forever()
 
     async def _count(self) -> NoReturn:
         def count(behind: Mapping[Route, Cursor], sql: Sql) -> dict[Route, Queue]:

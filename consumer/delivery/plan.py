@@ -92,7 +92,8 @@ class Planner:
             first = log.page(self._sql, self._stream.id, position, 1)
             if repair and not (full_repair or self._end.full or (first and first[0].position <= repair.position)):
                 self._announce(repair)
-        elif self.state.full_due or (full_repair and not self._end.full):
+        elif self.state.full_due or (full_repair and not (self._end.full and self._end.full.repair)):
+            # A restored cursor's own full epoch may have been overtaken, and its notice would sweep too much.
             self._begin_full(full_repair)
         elif full := self._end.full:
             if self._add_records(position, log.END):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from consumer.errors import Retryable
+from consumer.reasons import Reason
 from consumer.store import history, log
 from consumer.store.database import Lock, Sql
 from consumer.store.streams import StreamRow, as_json, every
@@ -138,6 +139,17 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
             )
         elif state != cursor.state:
             change(sql, cursor, state)
+
+
+def missing(sql: Sql, routes: Collection[tuple[str, str]]) -> bool:
+    """Whether one of these, each a stream and a target, lacks its cursor. A stream that is being dropped needs none."""
+    found = sql.rows(
+        """SELECT s.name, c.name FROM witness_streams s LEFT JOIN witness_cursors c ON c.stream_id = s.id
+        WHERE s.dropped = 0 AND coalesce(s.halted, '') <> ?""",
+        [Reason.DROPPING],
+    )
+    stored_streams = {stream for stream, _ in found}
+    return any(stream in stored_streams for stream, _ in set(routes).difference(found))
 
 
 def at_end(sql: Sql, row: StreamRow, state: State, *, discarded: bool = True) -> State:

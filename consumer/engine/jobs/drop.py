@@ -26,6 +26,11 @@ def holdings(sql: Sql, row: StreamRow) -> dict[str, int]:
     return {"records": row.progress.records, **others}
 
 
+def leaves_marks(row: StreamRow) -> bool:
+    """A new load of a source with an incomplete listing could not bring back all that marks would remove."""
+    return registry.descriptor(row.source).complete_listing
+
+
 async def drop(
     handle: StreamHandle, on_progress: Callable[[float | None], None], deliver: Callable[[], Awaitable[None]] | None
 ) -> None:
@@ -38,8 +43,7 @@ async def drop(
         await handle.write(lambda transaction: begin(transaction, row.name, everywhere=deliver is not None))
         followers = await handle.destination.read(lambda sql: cursors.find(sql, [row.name]))
         keeping = not deliver and (bool(followers) or handle.progress.handler_left_at is not None)
-        # A new load of a source with an incomplete listing could not bring back all that marks would remove.
-        marking = bool(deliver) or (keeping and registry.descriptor(row.source).complete_listing)
+        marking = bool(deliver) or (keeping and leaves_marks(row))
         while await handle.write(lambda transaction: remove_some(transaction, marking)):
             on_progress(1 - handle.progress.records / max(1, row.progress.records))
         if deliver:
