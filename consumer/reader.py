@@ -15,11 +15,12 @@ from consumer.base.text import listed, millis_of
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured
 from consumer.model import Record
 from consumer.ops.status import stored_statuses
-from consumer.reasons import State
+from consumer.reasons import Reason, State
 from consumer.sources import registry
 from consumer.store import open_database, schema, search, streams, visible
-from consumer.store.database import Sql, storable
+from consumer.store.database import Database, Sql, storable
 from consumer.store.search import Hit
+from consumer.store.sqlite import late_reports
 from consumer.store.streams import StreamRow
 
 __all__ = ["Hit", "Mirror", "Stale", "Status"]
@@ -89,7 +90,7 @@ class Mirror:
         while True:
             with self._snapshot(stream) as (sql, row, now):
                 if epoch not in (None, row.progress.epoch) and not self._allow_stale:
-                    raise Stale(f"{stream} was reconciled while it was being read. Read it again.", "reconciling")
+                    raise Stale(f"{stream} was reconciled while it was being read. Read it again.", Reason.RECONCILING)
                 page, epoch = visible.in_order(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
             yield from page
             if len(page) < PAGE_RECORDS:
@@ -135,14 +136,14 @@ class Mirror:
         """Every stream, by name, stale ones too."""
         with self._database.read() as sql:
             schema.require_current(sql)
-            return statuses_of(sql, int(time.time() * 1000))
+            return statuses_of(self._database, sql, int(time.time() * 1000))
 
     def status(self, stream: str) -> Status:
         """It answers for a stale stream too."""
         with self._database.read() as sql:
             now = int(time.time() * 1000)
             stored_row(sql, stream, now)
-            return next(status for status in statuses_of(sql, now) if status.name == stream)
+            return next(status for status in statuses_of(self._database, sql, now) if status.name == stream)
 
     @contextlib.contextmanager
     def _snapshot(self, stream: str) -> Iterator[tuple[Sql, StreamRow, int]]:
@@ -160,8 +161,9 @@ class Mirror:
             require_verified(row, now_millis, self._verified_within)
 
 
-def statuses_of(sql: Sql, now_millis: int) -> list[Status]:
-    rows, found = streams.every(sql, now_millis), stored_statuses(sql, now_millis)
+def statuses_of(database: Database, sql: Sql, now_millis: int) -> list[Status]:
+    rows = streams.every(sql, now_millis)
+    found = stored_statuses(sql, now_millis, late_reports.read(database, now_millis))
     return [msgspec.convert(found[name] | {"scope": scope_of(rows[name])}, Status) for name in sorted(found)]
 
 
@@ -206,7 +208,7 @@ def require_sound(row: StreamRow) -> None:
     progress, report = row.progress, row.report
     if halt := progress.halt:
         raise Stale(f"{row.name} is halted ({halt.reason}), so its rows may be wrong.", halt.reason, Halt.exit_code)
-    if row.state == "blocked":
+    if row.state == State.BLOCKED:
         said = f"{row.name} is blocked ({report.reason}), so its rows may be out of date."
         raise Stale(said, report.reason or "blocked", Blocked.exit_code)
     if not progress.loaded:

@@ -11,6 +11,7 @@ from consumer.config import Config
 from consumer.delivery.importing import WANTED, Apply, import_handler, place_of
 from consumer.errors import Retryable
 from consumer.model import Batch, Change, Record, Removal
+from consumer.reasons import Reason
 from consumer.store.database import Sql
 from consumer.store.guard import REFUSED, Outage
 
@@ -34,7 +35,9 @@ class Handler:
                 logged += f" {REFUSED}"
             # Critical, since commands log nothing less.
             log(logging.CRITICAL, "handler_failed", logged, trace=True, stream=batch.stream, record_ids=ids)
-            raise Retryable(f"{said} Its traceback is in the log.", halt_as="handler_failed", retry_after=1) from None
+            raise Retryable(
+                f"{said} Its traceback is in the log.", halt_as=Reason.HANDLER_FAILED, retry_after=1
+            ) from None
 
 
 def handler_of(config: Config, stream: str) -> Handler | None:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from consumer.demo.stage import STREAM, Stage, staged
 from consumer.errors import ConsumerError, Halt
+from consumer.reasons import State
 
 REFUND = "Refund approved for order POL-358"
 WRITES_SINCE = 400
@@ -60,7 +61,7 @@ class Story:
             source.write(WRITES_SINCE, "creates")
         stage.server.drop_connections()
         self._say.tell(f"The server goes back to the backup, and new writes take it to {source.tip:,}.")
-        stage.until(lambda: stage.state() == "halted", "halt")
+        stage.until(lambda: stage.state() == State.HALTED, "halt")
         found = stage.report("diagnose", STREAM, code=Halt.exit_code)
         self._say.tell(
             f"Its checkpoint looks healthy: {found['checkpoint_status']}, {found['pending_positions']:,} pending. "

@@ -12,7 +12,7 @@ from consumer.delivery.waiting import Queue
 from consumer.engine.live import LiveStatus
 from consumer.ops.samples import Samples
 from consumer.ops.worker import Worker
-from consumer.reasons import STATES
+from consumer.reasons import STATES, State
 from consumer.sources import registry
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -107,7 +107,7 @@ def stream_figures(live: LiveStatus) -> Iterator[Figure]:
     yield "stream_info", stream | {"source": live.source, "server": live.server}, 1
     for state in STATES:
         yield "state", stream | {"state": state}, state == report.state
-    if report.state in ("halted", "blocked"):
+    if report.state in (State.HALTED, State.BLOCKED):
         yield report.state, stream | {"reason": report.reason or ""}, 1
     yield "pending_positions", stream, report.pending
     yield "lag_seconds", stream, report.lag_seconds

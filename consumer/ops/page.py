@@ -10,7 +10,7 @@ from consumer.ops.plot import plot
 from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, Problem, Status, age, duration
 from consumer.ops.samples import BACKLOGS_KEPT, SAMPLE_SECONDS, Backlogs
 from consumer.ops.worker import tally
-from consumer.reasons import STATES
+from consumer.reasons import STATES, State
 
 UNKNOWN = "\N{EN DASH}"
 CAUSES_SHOWN = 3
@@ -56,11 +56,11 @@ def render(view: View) -> str:
 def headline(view: View, counts: Mapping[str, int]) -> tuple[str, str]:
     """Returns the state whose colour it takes, and its words."""
     if not view.responsive:
-        return "halted", "A worker is stuck"
+        return State.HALTED, "A worker is stuck"
     if view.destination_error:
-        return "retrying", "Cannot reach the destination"
+        return State.RETRYING, "Cannot reach the destination"
     if not counts:
-        return "starting", "The worker is starting"
+        return State.STARTING, "The worker is starting"
     if not view.problems:
         state, count = next(iter(counts.items()))
         return state, f"{subject(count, len(view.streams))} {'on standby' if state == 'standby' else state}"
@@ -78,22 +78,22 @@ def subject(count: int, total: int) -> str:
 
 
 def tone_of(condition: str) -> str:
-    return condition if condition in TROUBLED_STATES else "retrying"
+    return condition if condition in TROUBLED_STATES else State.RETRYING
 
 
 def cards(view: View, counts: Mapping[str, int]) -> Iterator[Html]:
     """Streams with the same problem share a card, so that one restore is one card."""
     if not view.responsive:
         cause = "A handler, a write or the event loop has not returned for ops.stuck_seconds."
-        yield worker_card("halted", "A worker is stuck", cause, "look at the handler and the disk, then restart it")
+        yield worker_card(State.HALTED, "A worker is stuck", cause, "look at the handler and the disk, then restart it")
     if view.destination_error:
         step = "the worker keeps trying. To check the set-up, run `consumer doctor`"
-        yield worker_card("retrying", "Cannot reach the destination", view.destination_error, step)
+        yield worker_card(State.RETRYING, "Cannot reach the destination", view.destination_error, step)
     groups: dict[tuple[str, str | None], list[Problem]] = {}
     for problem in view.problems:
         groups.setdefault((problem.condition, problem.reason), []).append(problem)
     for (condition, _), group in groups.items():
-        yield card(group, view.now, bulk=condition == "halted" and counts["halted"] > 1)
+        yield card(group, view.now, bulk=condition == State.HALTED and counts[State.HALTED] > 1)
 
 
 def worker_card(tone: str, title: str, cause: str, step: str) -> Html:
@@ -161,9 +161,9 @@ def table(view: View) -> Html:
 
 def row(stream: Status, problems: list[Problem], view: View) -> Html:
     state, fraction, lag = stream["state"], stream["load_fraction"], stream["lag_seconds"]
-    done = f" {fraction:.0%}" if state == "loading" and fraction is not None else ""
+    done = f" {fraction:.0%}" if state == State.LOADING and fraction is not None else ""
     labels = [it for it in (stream["reason"], *(problem.condition for problem in problems)) if it and it != state]
-    tone = "retrying" if problems and state not in TROUBLED_STATES else state
+    tone = State.RETRYING if problems and state not in TROUBLED_STATES else state
     return tag(
         "tr",
         tag("th", stream["name"], *notes(stream, problems), scope="row"),

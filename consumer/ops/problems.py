@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from consumer.reasons import BLOCKS, HALTS, explain, next_step
+from consumer.reasons import BLOCKS, HALTS, State, explain, next_step
 
 if TYPE_CHECKING:  # `consumer status` starts faster without them
     from consumer.delivery.waiting import Queue
@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # `consumer status` starts faster without them
 
 Status = Mapping[str, Any]
 
-TROUBLED_STATES = ("halted", "blocked", "retrying", "stopped", "waiting")
+TROUBLED_STATES = (State.HALTED, State.BLOCKED, State.RETRYING, State.STOPPED, State.WAITING)
 UNVERIFIED_SECONDS = 120
 BACKLOG_POSITIONS = 1000
 LAG_SECONDS = 10
@@ -37,7 +37,7 @@ def problems_of(
     """The worst first, if the streams are. A stream that was never verified counts from `started`."""
     found = [state_problem(stream) for stream in streams if stream["state"] in TROUBLED_STATES]
     running = [stream for stream in streams if stream["state"] not in TROUBLED_STATES]
-    halted = {stream["name"] for stream in streams if stream["state"] == "halted"}  # it holds deliveries on purpose
+    halted = {stream["name"] for stream in streams if stream["state"] == State.HALTED}  # it holds deliveries on purpose
     return [
         *found,
         *unverified(running, now, started),
@@ -52,13 +52,13 @@ def state_problem(stream: Status) -> Problem:
         cause = message.removesuffix(explain(name, reason, ""))
         return Problem(name, state, cause, next_step(name, reason), reason, reason, stream["halted_at"])
     step = "" if "`consumer " in message or " Next: " in message else "run `consumer doctor`"
-    return Problem(name, state, message, step, "worker-down" if state == "stopped" else "not-verified", reason)
+    return Problem(name, state, message, step, "worker-down" if state == State.STOPPED else "not-verified", reason)
 
 
 def unverified(streams: Iterable[Status], now: float, started: float) -> Iterator[Problem]:
     for stream in streams:
         name, seconds = stream["name"], age(stream["verified_at"], now) if stream["verified_at"] else now - started
-        if seconds >= UNVERIFIED_SECONDS and stream["state"] != "loading":  # a load has no witness yet
+        if seconds >= UNVERIFIED_SECONDS and stream["state"] != State.LOADING:  # a load has no witness yet
             cause = f"The mirror has not been known to equal its source for {duration(seconds)}."
             yield Problem(name, "not verified", cause, f"run `consumer diagnose {name}`", "not-verified")
 
@@ -79,7 +79,7 @@ def behind(streams: Iterable[Status], backlogs: Mapping[str, "Backlogs"]) -> Ite
         name, pending, lag = stream["name"], stream["pending_positions"] or 0, stream["lag_seconds"] or 0
         earlier, later = (it or 0 for it in (None, None, *backlogs.get(name, ()))[-2:])
         rising = BACKLOG_POSITIONS < earlier < later <= pending
-        if stream["state"] == "following" and pending > BACKLOG_POSITIONS and (rising or lag > LAG_SECONDS):
+        if stream["state"] == State.FOLLOWING and pending > BACKLOG_POSITIONS and (rising or lag > LAG_SECONDS):
             cause = f"The backlog is {pending:,}{' and rising' if rising else ''}, and the lag is {duration(lag)}."
             step = f"look for a slow handler, disk or server, and run `consumer diagnose {name}`"
             yield Problem(name, "behind", cause, step, "backlog-growing")

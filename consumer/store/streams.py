@@ -9,7 +9,7 @@ from msgspec import Struct
 from consumer.errors import Blocked, Misconfigured
 from consumer.model import Indexing, Witness
 from consumer.ports import ResumePoint
-from consumer.reasons import Reason
+from consumer.reasons import Reason, State
 from consumer.store import schema
 from consumer.store.database import STREAMS_MAX, Lock, Sql
 
@@ -136,7 +136,7 @@ class ScanningFields(TypedDict, total=False):
 class Report(Struct, frozen=True):
     """What a writer says of its stream with each heartbeat."""
 
-    state: str = "stopped"
+    state: str = State.STOPPED
     reason: str | None = None
     message: str | None = None
     verified_millis: int | None = None
@@ -217,7 +217,7 @@ def register(sql: Sql, sources: Mapping[str, str]) -> None:
         raise Misconfigured(f"A destination holds at most {STREAMS_MAX:,} streams. Drop some, or use a second one.")
     free = (number for number in range(1, STREAMS_MAX + 1) if number not in used)
     blank = dict.fromkeys(("version", "lease", "wanted", "loaded", "position", "dropped"), 0)
-    usual = blank | {"epoch": 1, "state": "stopped", "report": "{}", "progress": "{}", "binding": "{}"}
+    usual = blank | {"epoch": 1, "state": State.STOPPED, "report": "{}", "progress": "{}", "binding": "{}"}
     rows = [(next(free), name, sources[name], *usual.values()) for name in new]
     sql.insert("witness_streams", ("id", "name", "source", *usual), rows)
 

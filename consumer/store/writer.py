@@ -6,6 +6,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from consumer.errors import Fenced
+from consumer.reasons import State
 from consumer.store import streams
 from consumer.store.database import Database, Lock, Sql
 from consumer.store.streams import Report, StreamRow, as_json
@@ -73,8 +74,8 @@ class Writer:
         self.version, self.progress, self._unfinished = row.version, row.progress, False
 
     def release(self, report: Report, now_millis: int) -> None:
-        if report.state == "standby":  # true of this process, but the stream has no writer now
-            report = replace(report, state="stopped")
+        if report.state == State.STANDBY:  # true of this process, but the stream has no writer now
+            report = replace(report, state=State.STOPPED)
         try:
             with self.database.write() as sql:
                 if self._unfinished and self._is_current(sql):

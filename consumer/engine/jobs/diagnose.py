@@ -38,7 +38,7 @@ async def require_healthy(stream: Stream) -> None:
     if halt := stream.progress.halt:
         raise Halt(halt.reason, halt.message)
     if row.state == State.BLOCKED:
-        raise Blocked(row.report.reason or "", row.report.message or "")
+        raise Blocked(Reason(row.report.reason or ""), row.report.message or "")
     if found := await find_halt(stream):
         raise found
 

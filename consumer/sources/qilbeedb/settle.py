@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from consumer.errors import ConsumerError, Halt, Refetch
 from consumer.model import Change, Record, Removal, RemovalReason, Step, same_content
 from consumer.ports import Bookkeeping, Lookup
+from consumer.reasons import Reason
 from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, note_events
 from consumer.sources.qilbeedb.reads import Call, Page
 from consumer.sources.qilbeedb.unsettled import Unsettled, from_notes
@@ -174,8 +175,8 @@ class Settling:
             f"what an earlier read showed at revision {last}."
         )
         if self.notes.get(key) is not self.stored_notes.get(key) or key in self.puts:
-            return Refetch(seen, halt_as="protocol_violation")  # what was lost is not applied yet
-        return Halt("history_incompatible", f"{seen} The server was probably restored.", needs_reconcile=True)
+            return Refetch(seen, halt_as=Reason.PROTOCOL_VIOLATION)  # what was lost is not applied yet
+        return Halt(Reason.HISTORY_INCOMPATIBLE, f"{seen} The server was probably restored.", needs_reconcile=True)
 
     def _expiry(self, key: str) -> int | None:
         if key in self.puts:
@@ -210,5 +211,5 @@ def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | No
 def older_than_event(key: str, at: int) -> Refetch:
     return Refetch(
         f"A read of record {key} is older than its event at position {at}.",
-        halt_as="protocol_violation",
+        halt_as=Reason.PROTOCOL_VIOLATION,
     )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from consumer.errors import Halt, Retryable
+from consumer.reasons import Reason
 
 PROJECT = "/v2/projects/{project_id}"
 ROUTES = {
@@ -47,12 +48,12 @@ def millis(time: str) -> int:
 
 
 def violation(what: str) -> Halt:
-    return Halt("protocol_violation", f"SteamCall broke its contract: {what}.")
+    return Halt(Reason.PROTOCOL_VIOLATION, f"SteamCall broke its contract: {what}.")
 
 
 def bad_frame(what: str) -> Retryable:
     """A stream passes through proxies for hours, so it is opened again a few times before that is a halt."""
-    return Retryable(f"SteamCall's stream broke its contract: {what}.", halt_as="protocol_violation")
+    return Retryable(f"SteamCall's stream broke its contract: {what}.", halt_as=Reason.PROTOCOL_VIOLATION)
 
 
 class Result(Struct, gc=False):
