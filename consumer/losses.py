@@ -82,9 +82,10 @@ class Write(Struct, frozen=True):
     kind: Kind
     command: str
     last: bool  # no other follows for its row
-    record_id: str | None = None
-    revision: int = 0
+    revision: int = 1  # that it makes
+    record_id: str | None = None  # None until it is answered
     at_millis: int = 0
+    kept_anew: bool = False  # the mirror applied it and a second restore lost it, so another kept row has it now
 
 
 class Version(NamedTuple):
@@ -123,6 +124,8 @@ class SourceWriter(Protocol):
     def took_effect(self, write: Write) -> bool: ...
 
     def is_applied(self, write: Write, witness: Witness) -> bool: ...
+
+    def same_payload(self, one: Record, other: Record) -> bool: ...
 
     async def next_write(self, task: Task) -> Write | Why: ...
 

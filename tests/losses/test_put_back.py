@@ -246,3 +246,26 @@ def test_a_record_that_the_server_now_refuses_stops_no_other(world):
     reconcile(world)
     done = world.run(*PUT_BACK, "--json", code=1).json()
     assert (counts(done), left_alone(done)) == ([1, 0, 0, 0], {deep: "refused"})
+
+
+@pytest.mark.parametrize("reviewed", [False, True])
+def test_an_unanswered_update_that_the_mirror_applied_and_a_second_restore_lost(world, reviewed):
+    source = world.source
+    updated = source.create("old")
+    with lost(world):
+        source.update(updated, "updated")
+        if reviewed:
+            source.review(updated, "approved")
+        source.derive([updated], "derived")
+    reconcile(world)
+    backup = world.qilbee.backup()
+    world.faults.add("/commands", drop="after", times=None)
+    world.run(*PUT_BACK, before=retry_at_once, code=1)
+    world.faults.clear()
+    world.once()
+    world.restore(backup)
+    reconcile(world, "INC-2")
+    done = put_back(world)
+    assert (counts(done), done["left_alone"], texts(world)) == ([1, 1, reviewed, 0], [], ["derived", "updated"])
+    world.once()
+    assert "primary" not in stored_text(world)

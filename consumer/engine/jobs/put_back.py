@@ -115,6 +115,9 @@ class Run:
                 outcomes.done(key, None)
             if self._subject and any(isinstance(task, Task) for _, task in prepared):
                 await self._catch_up([])  # a revision just read from the mirror may be a later write's
+            anew: Writes = {row.id: (row, row.writes) for row, _ in prepared if any(it.kept_anew for it in row.writes)}
+            if self._subject:
+                await self._store(anew)  # the text that showed it may soon be erased
             states: Writes = {}
             for row, task in prepared:
                 if isinstance(task, Task):
@@ -193,8 +196,9 @@ class Run:
             now = stored.progress if stored else streams.Progress()
             witness = None if now.halt or now.epoch != self._epoch else now.witness
             for key, (row, writes) in states.items():
-                if witness and writes and writes[-1].last and writer.is_applied(writes[-1], witness):
-                    kept.finish(sql, stream.id, row, writes[-1])
+                last = writes[-1] if writes and writes[-1].last else None
+                if last and (last.kept_anew or (witness and writer.is_applied(last, witness))):
+                    kept.finish(sql, stream.id, row, last)
                 elif not kept.store_writes(sql, stream.id, row, writes, self._subject):
                     gone.add(key)
             return gone

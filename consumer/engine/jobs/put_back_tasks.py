@@ -1,12 +1,14 @@
 """What a put-back has decided for each kept row so far, and what the next write of a row depends on."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import takewhile
 from typing import Any, Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from consumer.base.scratch import Scratch
 from consumer.engine.jobs.losses import traces
 from consumer.losses import KIND_OF, Kind, SourceWriter, Task, Version, Why, Write
+from consumer.model import Record
 from consumer.ports import Source
 from consumer.store import kept
 from consumer.store.kept import Kept
@@ -92,16 +94,26 @@ class Tasks(NamedTuple):
         held = {key: row.revision for key, row in mirror.held({*keys, *cited}).items()}
         known = traces(mirror, [row.new_id for row in rows if row.new_id and row.loss.cause == "lost_create"])
 
-        def stands(write: Write) -> bool:
-            """A new record that the mirror has seen is kept in its own right if a second restore loses it."""
-            return (write.kind == "creates" and write.record_id in known) or self.writer.took_effect(write)
+        def standing(row: Kept) -> Iterator[Write]:
+            """The stored writes that must not be made again."""
+            anew = self._kept_anew(mirror, row, newest[row.record_id], records.get(row.id))
+            for write in row.writes:
+                if write.kept_anew or self.writer.took_effect(write):
+                    yield write
+                elif write.kind == "creates" and write.record_id in known:
+                    yield replace(write, kept_anew=True)
+                elif write.revision <= anew:
+                    yield replace(write, record_id=row.record_id, kept_anew=True)
+                else:
+                    return
 
-        def task_of(row: Kept) -> Task | Why | Waiting:
-            done, record = written.get(row.id) or list(takewhile(stands, row.writes)), records.get(row.id)
+        def task_of(row: Kept, done: Sequence[Write]) -> Task | Why | Waiting:
+            record = records.get(row.id)
             unanswered = next((it for it in row.writes[len(done) : len(done) + 1] if not it.record_id), None)
             versions: list[Version | Waiting | None] = []
             if not (done and done[-1].last):
-                if why := self._why_not(row, is_newest=newest[row.record_id] == row.id, exists=row.record_id in held):
+                is_newest = bool(done) or newest[row.record_id] == row.id
+                if why := self._why_not(row, is_newest=is_newest, exists=row.record_id in held):
                     return why
                 if done:
                     versions = [self._now(mirror, Version(str(done[-1].record_id), done[-1].revision, True), row.id)]
@@ -114,7 +126,17 @@ class Tasks(NamedTuple):
                 return WAITING
             return Task(row.record_id, row.loss, record, done, unanswered, found, held)
 
-        return [(row, task_of(row)) for row in rows]
+        done = {row.id: written.get(row.id) or list(standing(row)) for row in rows}
+        rows = [row._replace(writes=[*done[row.id], *row.writes[len(done[row.id]) :]]) for row in rows]
+        return [(row, task_of(row, done[row.id])) for row in rows]
+
+    def _kept_anew(self, mirror: Records, row: Kept, newest: int, record: Record | None) -> int:
+        """The revision at which a later reconcile kept what this row's commands wrote, or 0."""
+        if record and row.writes and newest != row.id:
+            [later] = kept.select(mirror.sql, mirror.stream_id, "id = ?", newest)
+            if later.record and self.writer.same_payload(record, self.source.parse(later.record)):
+                return later.loss.revision or 0
+        return 0
 
     def _why_not(self, row: Kept, *, is_newest: bool, exists: bool) -> Why | None:
         cause, written_at, (only, before) = row.loss.cause, row.loss.written_at_millis, self.choice
@@ -130,8 +152,10 @@ class Tasks(NamedTuple):
 
     def _now(self, mirror: Records, version: Version, after: int, epoch: int = 0) -> Version | Waiting | None:
         """Follows a version through each restore that lost it and each put-back since. None: it is gone."""
-        later = "record_id = ? AND id > ? AND epoch >= ? ORDER BY id LIMIT 1"
+        later = "record_id = ? AND id > ? AND epoch >= ? ORDER BY id"
         for row in kept.select(mirror.sql, mirror.stream_id, later, version.record_id, after, epoch, text=False):
+            if version.put_back and (row.loss.revision or 0) < version.revision:
+                continue  # a step on the way to it
             now = self.outcomes.version(row) if row.loss.revision == version.revision else None
             return self._now(mirror, now, row.id) if isinstance(now, Version) else now
         return version

@@ -154,14 +154,17 @@ def before_fork(event: Event, lost_revision: int, lost_at_millis: int, fork: For
 
 def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
     """Whether more than a review was lost."""
-    parts = jsontext.decode(ours.json, Parts)
-    if bytes(parts.review) == b"null":
+    if bytes(jsontext.decode(ours.json, Parts).review) == b"null":
         return True
     if seen.listed:
-        theirs = jsontext.decode(seen.listed.json, Parts)
-        return not same_content(str(parts.payload, "utf-8"), str(theirs.payload, "utf-8"))
+        return not same_payload(ours, seen.listed)
     if ours.sources or (seen.last and seen.last.revision == ours.revision - 1):
         return False
     if evidence and evidence.kind == REVIEWED and evidence.revision == ours.revision:
         return fork.whole if evidence.written == BEFORE_SCAN else not 0 < evidence.written <= fork.shared.sequence
     return True
+
+
+def same_payload(one: Record, other: Record) -> bool:
+    ours, theirs = (str(jsontext.decode(record.json, Parts).payload, "utf-8") for record in (one, other))
+    return same_content(ours, theirs)

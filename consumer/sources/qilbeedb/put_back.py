@@ -9,10 +9,10 @@ from consumer.base.runtime import monotonic
 from consumer.base.scratch import Scratch
 from consumer.errors import Diverged, Halt
 from consumer.losses import KIND_OF, Kind, SourceWriter, Task, Version, Why, Write
-from consumer.model import Witness
+from consumer.model import Record, Witness
 from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
-from consumer.sources.qilbeedb import commands
+from consumer.sources.qilbeedb import causes, commands
 from consumer.sources.qilbeedb.events import Event, Events
 from consumer.sources.qilbeedb.fork import holds
 from consumer.sources.qilbeedb.horizon import tip_of
@@ -72,6 +72,9 @@ class PutBack(SourceWriter):
         event = self._event_of(write)
         return event is not None and event.position <= Position.of(witness).applied.sequence
 
+    def same_payload(self, one: Record, other: Record) -> bool:
+        return causes.same_payload(one, other)
+
     async def next_write(self, task: Task) -> Write | Why:
         try:
             write = await self._choose(task)
@@ -111,11 +114,15 @@ class PutBack(SourceWriter):
         for (position,) in self._cited.rows("SELECT position FROM cited WHERE record_id = ?", target.record_id):
             if int(position) > self._since[task.loss.evidence]:
                 return "ends_derived"
-        if kind == "updates":  # with no text, it was an update that made the record expire
-            return Write(kind, commands.update(scope, task, target, stored), last) if stored else "expired"
         if kind == "deletes":
-            return Write(kind, commands.delete(scope, task, target), last)
-        return Write(kind, commands.review(scope, task, target, stored.review if stored else None), last)
+            command = commands.delete(scope, task, target)
+        elif kind == "reviews":
+            command = commands.review(scope, task, target, stored.review if stored else None)
+        elif stored:
+            command = commands.update(scope, task, target, stored)
+        else:  # an update that left no text made the record expire
+            return "expired"
+        return Write(kind, command, last, target.revision + 1)
 
     async def _target(self, task: Task) -> Version | Why:
         """The record's present revision. Only a reviewer may ask for a hidden one's."""
