@@ -30,7 +30,9 @@ class Retryable(ConsumerError):
     With `halt_as`, meeting it `patience` times with no progress in between halts the stream.
     """
 
-    def __init__(self, message: str, *, retry_after: float = 0, halt_as: str | None = None, patience: int = 4) -> None:
+    def __init__(
+        self, message: str, *, retry_after: float = 0, halt_as: Reason | None = None, patience: int = 4
+    ) -> None:
         super().__init__(message)
         self.retry_after = retry_after
         self.halt_as = halt_as
@@ -66,7 +68,7 @@ class Blocked(ConsumerError):
 
     exit_code = 4
 
-    def __init__(self, reason: str, message: str, *, retry_after: float | None = 60) -> None:
+    def __init__(self, reason: Reason, message: str, *, retry_after: float | None = 60) -> None:
         super().__init__(message)
         self.reason = reason
         self.retry_after = retry_after
@@ -82,7 +84,7 @@ class Halt(ConsumerError):
     exit_code = 3
 
     def __init__(
-        self, reason: str, message: str, *, needs_reconcile: bool = False, receivers_unknown: bool = False
+        self, reason: Reason, message: str, *, needs_reconcile: bool = False, receivers_unknown: bool = False
     ) -> None:
         super().__init__(message)
         self.reason = reason

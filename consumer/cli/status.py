@@ -12,8 +12,9 @@ from consumer.cli.output import print_json, print_table, say
 from consumer.errors import exit_code_of
 from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, problems_of
 from consumer.ops.status import leftovers_note, statuses
+from consumer.reasons import State
 
-COLOURS = {"halted": "red", "blocked": "red", "retrying": "yellow", "stopped": "yellow", "waiting": "yellow"}
+COLOURS = dict.fromkeys(TROUBLED_STATES, "yellow") | {State.HALTED: "red", State.BLOCKED: "red"}
 ROWS_MAX = 40
 MESSAGES_MAX = 5
 
@@ -63,13 +64,13 @@ def show(streams: list[dict[str, Any]], rows_max: int) -> None:
     for note in notes[: MESSAGES_MAX if len(streams) > rows_max else None]:
         say()
         say(note)
-    if problems and problems[0].condition != "stopped":
+    if problems and problems[0].condition != State.STOPPED:
         say()
-        if sum(problem.condition == "halted" for problem in problems) > 1:
+        if sum(problem.condition == State.HALTED for problem in problems) > 1:
             say(BULK_REPAIR)
         say(f"For the full procedure, run `consumer runbook {problems[0].section}`.")
 
 
 def state_of(stream: dict[str, Any]) -> str:
-    fraction = stream["load_fraction"] if stream["state"] == "loading" else None
+    fraction = stream["load_fraction"] if stream["state"] == State.LOADING else None
     return str(stream["state"]) + ("" if fraction is None else f" {fraction:.0%}")

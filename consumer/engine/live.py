@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from consumer.base.logs import log
-from consumer.reasons import State
+from consumer.reasons import Reason, State
 from consumer.store.streams import Progress, Report
 
 LEVELS = {
@@ -23,7 +23,7 @@ class LiveStatus:
     source: str = ""
     server: str = ""
     state: State = State.STARTING
-    reason: str | None = None
+    reason: Reason | None = None
     message: str | None = None
     verified_millis: int | None = None
     pending: int | None = None
@@ -35,7 +35,7 @@ class LiveStatus:
     targets: tuple[str, ...] = ()  # the webhooks that this process sends it to
     on_change: Callable[["LiveStatus"], None] = lambda live: None
 
-    def enter(self, state: State, reason: str | None = None, message: str | None = None) -> None:
+    def enter(self, state: State, reason: Reason | None = None, message: str | None = None) -> None:
         if (state, reason, message) == (self.state, self.reason, self.message):
             return
         self.state, self.reason, self.message = state, reason, message

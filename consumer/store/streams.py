@@ -19,7 +19,7 @@ HEARTBEATS_PER_STATEMENT = 250
 
 
 class Halted(Struct, frozen=True):
-    reason: str
+    reason: Reason
     message: str
     at_millis: int
     needs_reconcile: bool = False

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from consumer.losses import Loss
 from consumer.model import Batch, BatchReason, Change, Indexing, Record, Removal, Step
+from consumer.reasons import Reason
 from consumer.store import coverage, derived, history, kept, log, visible
 from consumer.store.database import Sql
 from consumer.store.records import RANGE_BYTES, Records
@@ -71,7 +72,7 @@ class Transaction:
             self.update(steps=self.progress.steps + 1)
             history.extend_trail(self.sql, self._id, self.progress.steps, self.progress.witness, self.now_millis)
 
-    def halt(self, reason: str, message: str, *, needs_reconcile: bool = False) -> None:
+    def halt(self, reason: Reason, message: str, *, needs_reconcile: bool = False) -> None:
         self.update(halt=Halted(reason, message, self.now_millis, needs_reconcile))
         self.announce("halted", reason=reason, message=message)
 
