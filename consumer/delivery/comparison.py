@@ -51,7 +51,7 @@ class Comparison:
 
     def ended(self, state: cursors.State, *, failed: bool = False) -> None:
         self._refilling, self.failed = state.in_full, failed
-        self._next_at = monotonic() + min(COMPARE_SECONDS, 2 ** min(state.retry.attempts, 5) if failed else 99)
+        self._next_at = monotonic() + (min(COMPARE_SECONDS, 1 + state.retry.attempts) if failed else COMPARE_SECONDS)
 
     async def read(self, destination: Destination) -> Mirror | None:
         """None if the cursor is gone, or if the stream's writer is another process that does this itself."""

@@ -156,7 +156,7 @@ class Dispatcher:
         self._behind = {route: it for route, it in self._behind.items() if route[0] not in streams} | fresh
         for route in [route for route, task in self._working.items() if task.done()]:
             self._working.pop(route).result()
-        for route, cursor in (await self._to_compare(streams) | fresh).items():
+        for route, cursor in ((await self._to_compare() if polling else {}) | fresh).items():
             if route not in self.targets:
                 said = "This config does not send it the stream, so its changes wait. See `consumer outbox`."
                 self._warn_once("webhook_unconfigured", cursor, said)
@@ -167,11 +167,9 @@ class Dispatcher:
             self._polls_done = self._polls_begun
         self._changed.notify()
 
-    async def _to_compare(self, streams: Collection[str]) -> dict[Route, Cursor]:
+    async def _to_compare(self) -> dict[Route, Cursor]:
         """The cursors of the idle sinks whose comparison is due."""
-        idle = [
-            it for it in self._comparisons if it[0] in streams and it not in self._behind and it not in self._working
-        ]
+        idle = (it for it in self._comparisons if it not in self._behind and it not in self._working)
         if not (owed := [route for route in idle if self._owed(route)]):
             return {}
         found = await self._destination.read(partial(cursors.find, streams={stream for stream, _ in owed}))
@@ -214,17 +212,11 @@ class Dispatcher:
         target = self.targets[route]
         try:
             source_millis = await self._source_millis(cursor) if self._ready(route, cursor) else None
-            comparison = self._comparisons[route] if self._owed(route) else None
+            comparison = self._comparisons.get(route)
             changed = await Turn(self._destination, target, cursor, self.counts[route]).take(source_millis, comparison)
             locked_for = self._lock_timer.seconds(route, cursor.version if changed is None else monotonic())
             if locked_for > target.timeout_seconds + TURN_SECONDS + FROZEN_MARGIN_SECONDS:
-                report(
-                    logging.WARNING,
-                    "delivery_taken_over",
-                    cursor,
-                    "The worker that was sending seems frozen.",
-                    target.kind,
-                )
+                report(logging.WARNING, "delivery_taken_over", cursor, "The sending worker seems frozen.", target.kind)
                 await self._destination.write(partial(cursors.break_lock, cursor=cursor))
                 return True
         except Retryable as error:

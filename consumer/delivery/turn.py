@@ -41,8 +41,8 @@ class Turn:
         self._refusal: tuple[Entry, str] | None = None
 
     async def take(self, source_millis: int | None, comparison: Comparison | None) -> bool | None:
-        """Returns whether the cursor changed, or None if another process has its lock."""
-        version = self._saved.version
+        """Returns whether it did anything, or None if another process has the cursor's lock."""
+        version, compared = self._saved.version, False
         async with self._target.slots, locked(self._destination, self._saved.lock) as ours:
             if not ours:
                 return None
@@ -50,14 +50,14 @@ class Turn:
                 deadline = monotonic() + TURN_SECONDS
                 while await self._advance(source_millis) and monotonic() < deadline:
                     pass
-                if comparison and await self._save():
-                    await self._compare(comparison)
+                if comparison and comparison.due(refilling=self._state.in_full) and await self._save():
+                    compared = await self._compare(comparison)
             except asyncio.CancelledError:
                 with contextlib.suppress(ConsumerError):  # or the next worker would repeat what has arrived
                     await self._save()
                 raise
             await self._save()
-        return self._saved.version != version
+        return compared or self._saved.version != version
 
     async def _advance(self, source_millis: int | None) -> bool:
         def read(sql: Sql) -> tuple[Cursor, State, State, Sequence[Message | Alert]] | None:
@@ -85,27 +85,29 @@ class Turn:
                 break
         return self._state != before
 
-    async def _compare(self, comparison: Comparison) -> None:
-        """Finds a sink that has lost or missed a write, and tells its readers what it holds."""
+    async def _compare(self, comparison: Comparison) -> bool:
+        """Finds a sink that has lost or missed a write, and tells its readers what it holds. False if overtaken."""
         mirror = await comparison.read(self._destination)
         if not (mirror and mirror.cursor.version == self._saved.version and mirror.cursor.lock == self._saved.lock):
-            return
+            return False
         try:
             position = await comparison.sink.position(mirror.cursor.stream.name)
             if not self._state.full_due and self._state.point.sequence not in (None, position):
                 self._out_of_step(OutOfStep(f"It holds position {position}, which is not ours.", position))
             if not await self._save():
-                return
+                return False
             await comparison.sink.report(comparison.status(mirror, self._state, position))
         except Retryable as error:
             if is_due(self._saved, self._destination.now_millis()):  # or a write has just failed too
                 self._state = replace(self._state, retry=self._postponed(self._state.retry, error))
-            return comparison.ended(self._state, failed=True)
+            comparison.ended(self._state, failed=True)
+            return True
         cursor = mirror.cursor._replace(state=self._state)
         if self._state.retry.attempts and (held(cursor.stream) or not has_records(cursor)):
             self._report(logging.INFO, "recovered", "It answers again.")
             self._state = replace(self._state, retry=Retry())
         comparison.ended(self._state)
+        return True
 
     def _report(self, level: int, event: str, said: str) -> None:
         report(level, f"{self._target.kind}_{event}", self._saved, said, self._target.kind)

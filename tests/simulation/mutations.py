@@ -27,7 +27,8 @@ TESTS = [
         "clock",
     )
 ]
-TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/sinks", "tests/effects"]
+TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/losses"]
+TESTS += ["tests/sinks", "tests/effects"]
 PLAN, SINK = "delivery/plan.py", "delivery/sinks/target.py"
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
 

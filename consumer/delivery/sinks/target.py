@@ -104,7 +104,7 @@ def open_redis(url: str, settings: SinkSettings) -> Sink:
     try:
         from consumer.delivery.sinks.redis import RedisSink
     except ImportError:
-        raise Misconfigured("Redis needs its library. Run: pip install 'witness-consumer[redis]'") from None
+        raise Misconfigured("It needs the redis extra. In the project's folder, run: pip install '.[redis]'") from None
     return RedisSink(
         url,
         settings.prefix,
