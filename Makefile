@@ -30,7 +30,7 @@ mutate: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: .venv/installed-dev
+bench: .venv/installed-bench
 	$(BIN)/python -m tests.bench $(ARGS)
 
 $(BIN)/python:
@@ -43,3 +43,7 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/installed
+
+.venv/installed-bench: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
+	@touch $@

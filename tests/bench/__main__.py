@@ -1,5 +1,6 @@
 """python -m tests.bench [NAME ...] runs the named benchmarks, or all of them."""
 
+import multiprocessing
 import sys
 from importlib import import_module
 
@@ -16,8 +17,10 @@ BENCHMARKS = {
         "shapes",
         "expiry",
     ],
+    "peer": ["peer"],
+    "sizes": ["size", "guard", "checking"],
     "repairing": ["repair", "cold_starts", "reader"],
-    "effects": ["effects", "redis", "full_outbox"],
+    "effects": ["effects", "redis", "dead_receiver", "delivering"],
     "fleets": ["into_postgres", "many_streams", "fairness"],
     "migrating": ["migration"],
     "searching": ["searching"],
@@ -27,5 +30,17 @@ MODULES = {name: module for module, names in BENCHMARKS.items() for name in name
 
 if set(sys.argv[1:]) - set(MODULES):
     sys.exit(f"{__doc__} The names: {', '.join(MODULES)}.")
-for name in sys.argv[1:] or MODULES:
+
+
+def run(name):
     getattr(import_module(f"tests.bench.{MODULES[name]}"), name)()
+
+
+failed = []
+for name in sys.argv[1:] or MODULES:
+    # A process for each, since a command's peak memory is never reported as less than its parent's.
+    process = multiprocessing.get_context("fork").Process(target=run, args=[name])
+    process.start()
+    process.join()
+    failed += [name] if process.exitcode else []
+sys.exit(f"Failed: {', '.join(failed)}." if failed else 0)

@@ -2,9 +2,10 @@
 
 import contextlib
 import sys
+import time
 
 from tests.bench.following import catch_up
-from tests.bench.rig import STREAM, Rig, report, usage
+from tests.bench.rig import STREAM, Rig, report
 from tests.sinks.support import Redis
 from tests.support import eventually, free_port
 
@@ -13,11 +14,16 @@ RECEIVER = """
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+tally = open("received", "wb", buffering=0)
+
 class Sink(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    records = 0
 
     def do_POST(self):
-        self.rfile.read(int(self.headers["content-length"]))
+        Sink.records += self.rfile.read(int(self.headers["content-length"])).count(b'"record_id"')
+        tally.seek(0)
+        tally.write(b"%d" % Sink.records)
         self.send_response(204)
         self.end_headers()
 
@@ -40,12 +46,13 @@ def effects():
         rig.config.write_text(rig.config.read_text() + 'handler = "idle_handler:apply"\n')
         rig.write(100_000)
         rate = 100_000 / rig.once().seconds
-        report("An empty handler", f"{rate / plain:.0%}", f"of {plain:,.0f}/s with no effects; target 85%")
+        report("An empty handler", f"{rate / plain:.0%}", f"of {plain:,.0f}/s with no effects")
     with Rig() as rig:
         with_webhook(rig)
         rig.write(100_000)
         run = rig.once()
-        report("A receiver on loopback", f"{100_000 / run.seconds / plain:.0%}", f"{run.cost()}; target 33%")
+        assert int((rig.folder / "received").read_text()) >= rig.call("stats")["visible"]
+        report("A receiver on loopback", f"{100_000 / run.seconds / plain:.0%}", f"{run.cost()}")
         [(count,)] = rig.mirror().execute("SELECT count(*) FROM memories")
         run = rig.command("backfill", STREAM, "--to", "sink")
         report("Backfill to it", f"{count / run.seconds:,.0f}/s", run.cost())
@@ -59,17 +66,47 @@ def redis():
         run = rig.once()
         rig.command("verify", STREAM, "--sink", "cache")
         share = f"{100_000 / run.seconds / plain:.0%}"
-        report("Redis on loopback", share, f"of {plain:,.0f}/s with no effects; {run.cost()}; target 70%")
+        report("Redis on loopback", share, f"of {plain:,.0f}/s with no effects; {run.cost()}")
         count = cache.client.dbsize()
         cache.client.flushall()
         run = rig.once()
         report("Refilling it", f"{count / run.seconds:,.0f}/s", run.cost())
 
 
-def full_outbox():
+def dead_receiver():
+    """`run --once` would wait for the receiver, so both rates are a daemon's."""
+    plain, dead = daemon_rate(webhook=False), daemon_rate(webhook=True)
+    report("A dead receiver", f"{dead / plain:.0%}", f"of {plain:,.0f}/s with no effects")
+
+
+def daemon_rate(webhook):
     with Rig() as rig:
-        with_webhook(rig, listening=False)
-        rig.write(1_100_000, "creates")
-        daemon, mirror = rig.daemon(), rig.mirror()
-        eventually(lambda: mirror.execute("SELECT 1 FROM stream_status WHERE state = 'blocked'").fetchall(), 600, 1)
-        report("Peak memory with 1,000,000 records in the outbox", f"{usage(daemon.pid)[1]:.0f} MB", "target 100 MB")
+        if webhook:
+            with_webhook(rig, listening=False)
+        rig.write(100_000)
+        tip = rig.call("stats", records=False)["tips"]["qilbeedb"]
+        rig.daemon()
+
+        def applied():
+            return rig.rows("SELECT json_extract(progress, '$.changes') FROM witness_streams")[0][0]
+
+        first = eventually(applied, every=0.002)
+        started = time.monotonic()
+        eventually(lambda: applied() == tip, 120, 0.01)
+        rate = (tip - first) / (time.monotonic() - started)
+        rig.check()
+        return rate
+
+
+def delivering():
+    runs = []
+    for count in (100_000, 1_000_000):
+        with Rig() as rig:
+            rig.write(count, "creates")
+            rig.once()
+            with_webhook(rig)  # a new webhook gets the whole mirror
+            runs.append(rig.once())
+            assert int((rig.folder / "received").read_text()) >= rig.call("stats")["visible"]
+    small, large = runs
+    note = f"{large.megabytes / small.megabytes - 1:+.0%} on 100,000; {1_000_000 / large.seconds:,.0f}/s"
+    report("Delivering 1,000,000", f"{large.megabytes:.0f} MB", note)

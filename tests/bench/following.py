@@ -20,13 +20,13 @@ def catch_up(count, mix="mixed", latency_ms=0, baseline=False, **options):
 def loopback():
     rate, run, baseline = catch_up(100_000, baseline=True)
     report("Catching up on 100,000, loopback", f"{rate:,.0f}/s", run.cost())
-    report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s; target 6x")
+    report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s")
 
 
 def network():
     rate, run, baseline = catch_up(40_000, latency_ms=20, baseline=True)
     report("Catching up on 40,000 at 20 ms", f"{rate:,.0f}/s", run.cost())
-    report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s; target 7x")
+    report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s")
 
 
 def pacing():
@@ -36,14 +36,14 @@ def pacing():
         run = rig.once()
         rig.check()
         share = rig.call("stats", records=False)["seconds_two_slots_held"] / run.seconds
-    note = f"both slots held {share:.1%} of the time; target 10,400/s, 2%"
+    note = f"both slots held {share:.1%} of the time"
     report("The same with reads that take 2 ms", f"{40_000 / run.seconds:,.0f}/s", note)
 
 
 def round_trips():
-    for concurrency, count, per_trip, target in ((1, 50_000, 100, 90), (4, 100_000, 256, 80)):
+    for concurrency, count, per_trip in ((1, 50_000, 100), (4, 100_000, 256)):
         rate, _, _ = catch_up(count, "creates", 20, settings=f"read_concurrency = {concurrency}\n")
-        note = f"{rate / (per_trip / 0.02):.0%} of {per_trip} a round trip; target {target}%"
+        note = f"{rate / (per_trip / 0.02):.0%} of {per_trip} a round trip"
         report(f"Creates at 20 ms, read_concurrency = {concurrency}", f"{rate:,.0f}/s", note)
 
 
@@ -55,7 +55,7 @@ def loading():
         rig.check()
     rate = 100_000 / run.until("loaded")
     report("First load of 100,000, until its rows show", f"{rate:,.0f}/s", run.cost())
-    report("  against catching up on creates", f"{rate / creates:.2f}x", f"{creates:,.0f}/s; target 1.4x")
+    report("  against catching up on creates", f"{rate / creates:.2f}x", f"{creates:,.0f}/s")
 
 
 def growth():
@@ -70,7 +70,7 @@ def growth():
     for what, title in (("backlog", "Catching up on 1,000,000"), ("mirror", "100,000 more into that mirror")):
         (small_rate, small), (rate, run) = runs[what, 100_000], runs[what, 1_000_000]
         report(title, f"{rate:,.0f}/s", run.cost())
-        note = f"of {small_rate:,.0f}/s; memory {run.megabytes / small.megabytes - 1:+.0%}; target 60%, +10%"
+        note = f"of {small_rate:,.0f}/s; memory {run.megabytes / small.megabytes - 1:+.0%}"
         report(f"  against a {what} a tenth the size", f"{rate / small_rate:.0%}", note)
 
 
@@ -84,7 +84,7 @@ def keeping_up():
             time.sleep(len(delays) % 7 * 0.007)  # so as not to fall in step with the worker's polls
             delays.append(rig.seconds_to_show(mirror))
     p99 = statistics.quantiles(delays, n=100)[98] * 1000
-    report("Write to visible at 500 writes/s, p99", f"{p99:.0f} ms", f"{share:.0%} of a core; target 100 ms, 25%")
+    report("Write to visible at 500 writes/s, p99", f"{p99:.0f} ms", f"{share:.0%} of a core")
 
 
 def idle():
@@ -93,7 +93,7 @@ def idle():
         eventually(lambda: mirror.execute("SELECT 1 FROM stream_status WHERE state = 'following'").fetchall())
         time.sleep(4)
         share = share_of_a_core(daemon.pid, lambda: time.sleep(20))
-    report("One idle stream", f"{share:.2%} of a core", "target 0.3%")
+    report("One idle stream", f"{share:.2%} of a core")
 
 
 def shapes():

@@ -13,10 +13,10 @@ def quickest(rig, *arguments):
 
 
 def rare_search(rig):
-    rig.write(5, "creates", chinese=True)
+    key = rig.write(5, "creates", chinese=True)["first_record_id"]
     rig.once()
-    [(text,)] = rig.mirror().execute("SELECT text FROM witness_records ORDER BY id DESC LIMIT 1")
-    return ["search", STREAM, text[:3]]
+    with Mirror(rig.folder / "mirror.db") as mirror:
+        return ["search", STREAM, mirror.get(STREAM, key).text[:3]]
 
 
 def repair():
@@ -39,7 +39,7 @@ def repair():
             small.once()
             for what, arguments in (("status", lambda _: ["status"]), ("a selective search", rare_search)):
                 little, much = (quickest(each, *arguments(each)) for each in (small, rig))
-                report(f"  {what}, against 1,000 records", f"{much / little:.2f}x", f"{much:.2f} s; target 1.5x")
+                report(f"  {what}, against 1,000 records", f"{much / little:.2f}x", f"{much:.2f} s")
         report("  audit", f"{RECORDS / rig.command('audit', STREAM).seconds:,.0f}/s")
 
 

@@ -1,6 +1,7 @@
 """A sandbox in its own process, and the installed command timed against it."""
 
 import contextlib
+import hashlib
 import json
 import os
 import sqlite3
@@ -49,7 +50,7 @@ class Rig(contextlib.ExitStack):
     def __init__(self, *options, destination=None, settings="", blank=False):
         super().__init__()
         self.folder, self.port = Path(self.enter_context(tempfile.TemporaryDirectory())), free_port()
-        self.latency_ms, self.config = 0, self.folder / "config.toml"
+        self.latency_ms, self.config, self._mirror = 0, self.folder / "config.toml", None
         listen = ["--port", "0", "--records", "0", "--ops-listen", f"127.0.0.1:{self.port}"]
         self.background(COMMAND, "sandbox", "--dir", ".", *listen, *options)
         eventually(self.config.exists)
@@ -112,10 +113,19 @@ class Rig(contextlib.ExitStack):
         eventually(lambda: mirror.execute(query, [STREAM + suffix, key]).fetchall(), every=0.002)
         return time.monotonic() - started
 
-    def check(self):
-        """A figure counts only if the mirror is right."""
-        [(count,)] = self.mirror().execute("SELECT count(*) FROM memories WHERE stream = ?", [STREAM])
-        assert count == self.call("stats")["visible"], "the mirror differs from the sandbox"
+    def rows(self, query, params=()):
+        self._mirror = self._mirror or self.mirror()
+        return self._mirror.execute(query, params).fetchall()
+
+    def check(self, rows=None):
+        """A figure counts only if the mirror is right. `rows` queries a destination other than the SQLite file."""
+        rows, digest, after = rows or self.rows, hashlib.sha256(), ""
+        query = """SELECT record_id, record FROM witness_records WHERE record_id > ?
+            AND stream_id = (SELECT id FROM witness_streams WHERE name = ?) ORDER BY record_id LIMIT 1000"""
+        while page := rows(query, [after, STREAM]):  # in pages, since a child's peak memory starts from ours
+            digest.update("".join(record + "\n" for _, record in page).encode())
+            after = page[-1][0]
+        assert digest.hexdigest() == self.call("stats")["digest"], "the mirror differs from the sandbox"
 
 
 def usage(pid):

@@ -62,5 +62,5 @@ def sse():
             delays.append(time.monotonic() - started)
         plain = plain_rate(rig, cursor, EVENTS // 4)
         report("An SSE backlog of 100,000", f"{rate:,.0f}/s", f"{usage(daemon.pid)[1]:.0f} MB")
-        report("  against a plain client", f"{rate / plain:.1f}x", f"{plain:,.0f}/s; target 5x")
-        report("  a lone event, slowest of 50", f"{max(delays) * 1000:.0f} ms", "target 50 ms")
+        report("  against a plain client", f"{rate / plain:.1f}x", f"{plain:,.0f}/s")
+        report("  a lone event, slowest of 50", f"{max(delays) * 1000:.0f} ms")
