@@ -5,6 +5,7 @@ Decisions are made in coroutines on one event loop. Whatever blocks runs in an e
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import queue
 import random
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -152,28 +154,39 @@ class Condition:
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
         """Returns once the condition holds, or after `seconds`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    waiter = (condition, asyncio.get_running_loop().create_future())
-                    self._waiters.append(waiter)
-                    try:
-                        await waiter[1]
-                    finally:
-                        self._waiters.remove(waiter)
+        if seconds is not None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.until(condition)
+            return
+        while not condition():
+            waiter = (condition, asyncio.get_running_loop().create_future())
+            self._waiters.append(waiter)
+            try:
+                await waiter[1]
+            finally:
+                self._waiters.remove(waiter)
 
 
 async def race(*jobs: Coroutine[Any, Any, T]) -> T:
     """Runs the jobs until one returns or raises, then stops the others in a fixed order."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
+    tasks, ended = [asyncio.ensure_future(job) for job in jobs], asyncio.get_running_loop().create_future()
+    end, context = partial(settle, ended), contextvars.copy_context()
+    for task in tasks:  # `asyncio.wait` would cost each idle stream several KB
+        task.add_done_callback(end, context=context)
     try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await ended
         done = [task for task in tasks if task.done()]
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     return max(done, key=lambda task: task.exception() is not None).result()
+
+
+def settle(future: "asyncio.Future[None]", _: object) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 async def forever() -> None:

@@ -4,6 +4,8 @@ After the diagnose the stages overlap: while one page is applied, later ones are
 """
 
 import asyncio
+from collections.abc import Coroutine
+from typing import Any
 
 from consumer.base.runtime import forever, race
 from consumer.engine.jobs.verify import verify_after_scan
@@ -22,15 +24,16 @@ async def follow(stream: Stream, *, once: bool) -> None:
         await load(stream)
         open_feed = await stream.diagnose()
     if once and stream.progress.verify_due:  # a verify needs a mirror that keeps up until it is done
-        await race(verify_after_scan(stream), page(stream, open_feed(stream, once=False)), commit(stream))
+        await race(verify_after_scan(stream), *stages(stream, open_feed(stream, once=False)))
         await stream.reread()
         open_feed = await stream.diagnose()
-    await race(page(stream, open_feed(stream, once=once)), commit(stream), verify_if_due(stream))
+    verifying = [verify_beside(stream)] if stream.progress.verify_due else []
+    await race(*stages(stream, open_feed(stream, once=once)), *verifying)
 
 
-async def page(stream: Stream, feed: Feed) -> None:
+def stages(stream: Stream, feed: Feed) -> list[Coroutine[Any, Any, None]]:
     """Stage 2, page: the feed fetches ahead, and confirms each page's history before it hands the page on."""
-    await race(feed.run(), apply(stream, feed))
+    return [feed.run(), apply(stream, feed), commit(stream)]
 
 
 async def apply(stream: Stream, feed: Feed) -> None:
@@ -55,7 +58,6 @@ async def commit_on_leaving(stream: Stream) -> None:
         await stream.commit()
 
 
-async def verify_if_due(stream: Stream) -> None:
-    if stream.progress.verify_due:
-        await verify_after_scan(stream)
+async def verify_beside(stream: Stream) -> None:
+    await verify_after_scan(stream)
     await forever()

@@ -172,7 +172,7 @@ async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
 
 async def leave(stream: Stream, state: State) -> None:
     try:
-        if stream.live.state == State.FOLLOWING:
+        if stream.live.state == State.FOLLOWING and (stream.uncommitted() or stream.queued_at is not None):
             with contextlib.suppress(ConsumerError, TimeoutError):  # the next writer commits it instead
                 async with asyncio.timeout(LEAVING_SECONDS):
                     await commit_on_leaving(stream)

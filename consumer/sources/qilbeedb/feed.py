@@ -1,11 +1,11 @@
 """The pipeline: pages are fetched, read and diagnosed ahead, while earlier ones are applied."""
 
 import asyncio
-from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Coroutine
 from functools import partial
 from itertools import takewhile
 
+from consumer.base.on_demand import on_demand
 from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
 from consumer.errors import Refetch, Retryable
 from consumer.model import Verdict
@@ -48,9 +48,9 @@ class Feed:
         self._checkpoint, self._follower = checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
         self._reads = Reads(client, self._horizon, self._signal, self._urgent)
-        self._unplanned: deque[Page] = deque()
-        self._reading: deque[Page] = deque()
-        self._confirmed: deque[Page] = deque()
+        self._unplanned: list[Page] = []
+        self._reading: list[Page] = []
+        self._confirmed: list[Page] = []
         self._applying: list[Page] = []
         self._fetched = position.applied
         self._taken = self._stored = position
@@ -66,7 +66,7 @@ class Feed:
 
     async def run(self) -> None:
         try:
-            await race(self._fetch(), self._plan(), self._recheck(), self._confirm(), *self._reads.workers())
+            await race(self._fetch(), self._recheck(), on_demand(self._signal, self._unconfirmed, self._read_pages))
         except Retryable:
             self._client.feed_interrupted = True
             raise
@@ -81,7 +81,7 @@ class Feed:
             return None
         await self._signal.until(self._gathered, GATHER_SECONDS)
         count = min(len(self._confirmed), self._window.size // 2)
-        self._applying = pages = [self._confirmed.popleft() for _ in range(count)]
+        self._applying = pages = [self._confirmed.pop(0) for _ in range(count)]
         applied = next((page.end for page in reversed(pages) if page.end), self._stored.applied)
         self._taken, self._taken_at = Position(applied, pages[-1].horizon or applied), monotonic()
         return partial(settle.settle, pages, self._taken)
@@ -105,12 +105,15 @@ class Feed:
                 await self._diagnose([])
                 delay = min(delay * 2, 3600)
 
+    def _read_pages(self) -> list[Coroutine[None, None, None]]:
+        return [self._plan(), self._confirm(), *self._reads.workers()]
+
     async def _plan(self) -> None:
         """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
         while True:
             await self._signal.until(lambda: self._unplanned)
             ids = await ids_to_read(self._unplanned[0], self._reads.latest, self._follower, self._signal)
-            self._queue(self._unplanned.popleft(), ids)
+            self._queue(self._unplanned.pop(0), ids)
 
     async def _confirm(self) -> None:
         """One diagnose confirms all the pages whose reads were answered before it was sent."""
@@ -120,7 +123,7 @@ class Feed:
             horizon = await self._diagnose([call for page in pages for call in page.calls])
             for page in pages:
                 page.horizon = horizon
-                self._confirmed.append(self._reading.popleft())
+                self._confirmed.append(self._reading.pop(0))
             self._signal.notify()
 
     async def _diagnose(self, calls: list[Call]) -> Cursor:
@@ -206,6 +209,9 @@ class Feed:
         """Every page that is held, the oldest first."""
         return self._applying, self._confirmed, self._reading, self._unplanned
 
+    def _unconfirmed(self) -> bool:
+        return bool(self._unplanned or self._reading)
+
     def _held(self) -> int:
         return sum(map(len, self._stages()))
 
@@ -214,7 +220,7 @@ class Feed:
         return not held or (held < most and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
 
     def _gathered(self) -> bool:
-        more_coming = (self._reading or self._unplanned) and not self._reads.stalled()
+        more_coming = self._unconfirmed() and not self._reads.stalled()
         return not more_coming or len(self._confirmed) >= self._window.size // 2
 
     def _urgent(self, call: Call) -> bool:

@@ -1,6 +1,5 @@
 """The pages in a feed's pipeline, and their batch reads. One read may serve several pages."""
 
-from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 
@@ -55,7 +54,7 @@ class Reads:
         self._client, self._horizon, self._budget = client, horizon, client.api.budget
         self._signal, self._urgent = signal, urgent
         self.latest: dict[str, Call] = {}  # for each id, its newest read that is not yet applied
-        self._unsent: deque[Call] = deque()
+        self._unsent: list[Call] = []
         self._in_flight = self._bytes_held = 0
 
     def want(self, page: Page, ids: list[str]) -> None:
@@ -78,7 +77,7 @@ class Reads:
     async def _work(self) -> None:
         while True:
             await self._signal.until(self._sendable)
-            call = self._unsent.popleft()
+            call = self._unsent.pop(0)
             call.before = self._horizon.tip.sequence
             self._in_flight += 1
             call.answer = await self._client.read(call.ids)
