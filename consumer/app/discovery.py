@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from consumer.app import members
+from consumer.base import globs
 from consumer.base.logs import log
 from consumer.base.text import listed
-from consumer.config import Config, globs
+from consumer.config import Config
 from consumer.delivery.importing import import_handler
 from consumer.delivery.webhook import Webhook
 from consumer.engine.handle import Destination

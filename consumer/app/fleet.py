@@ -11,11 +11,12 @@ from typing import Any
 from consumer.app import assembly
 from consumer.app.discovery import Discovery, check_group, groups_among
 from consumer.app.stalls import watch_stalls
+from consumer.base import globs
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
 from consumer.base.runtime import Condition, race
 from consumer.base.secrets import Key
-from consumer.config import Config, globs
+from consumer.config import Config
 from consumer.delivery.dispatcher import Dispatcher
 from consumer.delivery.targets import targets_of
 from consumer.engine.handle import Destination

@@ -1,7 +1,7 @@
 """Globs over the names of streams. No name holds a character that is special in one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
 SPECIAL = re.compile(r"[*?\[]")
@@ -13,3 +13,18 @@ def is_glob(pattern: str) -> bool:
 
 def matching(names: Iterable[str], *patterns: str) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def admits(patterns: Collection[str] | None, name: str, *, private: bool) -> bool:
+    """Whether a `streams` setting takes this stream. A private one is taken only by its exact name."""
+    if private:
+        return name in (patterns or ())
+    return patterns is None or bool(matching([name], *patterns))
+
+
+def could_match(pattern: str, streams: Iterable[str], groups: Iterable[str]) -> bool:
+    """Whether it matches one of the streams, or may match a member that one of the groups has yet to find."""
+    start = SPECIAL.split(pattern)[0]
+    return bool(matching(streams, pattern)) or any(
+        start.startswith(f"{group}.") or (is_glob(pattern) and group.startswith(start)) for group in groups
+    )

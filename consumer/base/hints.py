@@ -13,7 +13,7 @@ from typing import Any
 ADMIN_VARIABLE = "CONSUMER_ADMIN"  # the systemd unit and consumer-admin set it
 QUOTED = r"""(?<!\w)b?(?P<quote>['"])(?:(?:\\.|(?!(?P=quote))[^\\])*+(?P=quote)|.*(?= Next: ))"""  # whole, or cut short
 HINT_OR_QUOTED = re.compile(rf"`(?P<command>consumer [^`]+)`|{QUOTED}")
-PLAIN_WORDS = re.compile(r"[\w .:=/,@+*'-]+")
+PLAIN_WORDS = re.compile(r"[\w .:=/,@+*?![\]'-]+")
 NEEDS_NO_CONFIG = re.compile(r"^consumer (demo|runbook|sandbox)\b| --(help|config)\b")
 MESSAGE_KEYS = ("error", "halt", "message", "next", "reason", "verdict")
 

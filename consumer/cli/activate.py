@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from consumer.app import assembly
 from consumer.app.members import load
 from consumer.base.runtime import Threads
 from consumer.base.secrets import Key
@@ -27,7 +28,7 @@ def activate(name: str, path: Path, key_file: Path | None, key_env: str | None, 
 
     async def job(runtime: Threads) -> tuple[int, bool]:
         key = Key(key_file, key_env) if key_file or key_env else None
-        return await journal_of(config, name, runtime, key).activate()
+        return await journal_of(config, name, assembly.network_on(runtime), key).activate()
 
     baseline, was_active = run_job(name, job)
     if as_json:

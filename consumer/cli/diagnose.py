@@ -1,16 +1,24 @@
 import sys
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from consumer.app.members import load
+from consumer.base.globs import is_glob
+from consumer.base.text import listed
+from consumer.cli import many
 from consumer.cli.findings import print_gaps
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import cell, print_json, print_table, say
+from consumer.cli.selection import bulk_step, command, selected
+from consumer.config import Config
 from consumer.engine.jobs.diagnose import diagnosis
 from consumer.errors import exit_code_of
+from consumer.ops.worker import tally
+from consumer.reasons import STATES
 
 
 @click.command()
@@ -25,9 +33,30 @@ def diagnose(name: str, path: Path, as_json: bool) -> None:
     \b
     Example: consumer diagnose search-cache
     """
-    found = on_stream(load(path), name, diagnosis)
+    config = load(path)
+    if is_glob(name):
+        diagnose_many(config, name, as_json)
+    found = on_stream(config, name, diagnosis)
     print_json(found) if as_json else show(found)
     sys.exit(exit_code_of([found["state"]]))
+
+
+def diagnose_many(config: Config, pattern: str, as_json: bool) -> NoReturn:
+    outcome = many.on_each(config, selected(config.streams, pattern), diagnosis, "Diagnosing")
+    found = sorted(outcome.done.values(), key=lambda it: (STATES.index(it["state"]), it["stream"]))
+    states, halts = tally(it["state"] for it in found), [it["reason"] for it in found if it["state"] == "halted"]
+    steps = [it["next"] for it in found if it["next"]]
+    resumable = len(halts) > 1 and all(step.startswith("run `consumer resume") for step in steps[: len(halts)])
+    step = f"run {command('resume', pattern)}" if resumable else bulk_step(pattern, halts) or next(iter(steps), None)
+    columns: many.Columns = {
+        "state": itemgetter("state"),
+        "reason": itemgetter("reason"),
+        "applied": lambda it: (it.get("witness") or {}).get("applied"),
+        "tip": lambda it: it.get("tip"),
+        "lost at most": lambda it: (it.get("fork") or {}).get("lost_at_most"),
+    }
+    total = f"Diagnosed {many.counted(outcome)}: {listed([f'{n:,} {state}' for state, n in states.items()])}."
+    many.report(pattern, outcome, columns, total, step, as_json=as_json, code=exit_code_of(states))
 
 
 def show(found: dict[str, Any]) -> None:

@@ -5,13 +5,14 @@ from typing import Any
 import click
 
 from consumer.app import assembly, members
+from consumer.base import globs
 from consumer.base.runtime import Threads
 from consumer.base.secrets import Key
 from consumer.base.text import listed
 from consumer.cli.jobs import explained, run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, print_table, say
-from consumer.config import BaseStream, Config, globs, load
+from consumer.config import BaseStream, Config, load
 from consumer.config.members import Member, as_text
 from consumer.errors import Blocked, Misconfigured
 from consumer.sources import registry

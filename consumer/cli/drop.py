@@ -1,27 +1,36 @@
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, NoReturn
 
 import click
 
 from consumer.app import assembly
 from consumer.app.members import load
-from consumer.base.runtime import Threads
+from consumer.base.globs import is_glob
+from consumer.base.text import listed
+from consumer.cli import many
 from consumer.cli.erasure import erase_now, show_text_option
-from consumer.cli.jobs import open_destination, run_job, stored_row
+from consumer.cli.jobs import open_destination, run_job, stored_rows
 from consumer.cli.options import config_option, json_option, stream_argument, yes_option
 from consumer.cli.output import confirm, print_json, progress_bar, say
+from consumer.cli.selection import command
 from consumer.config import Config
 from consumer.delivery.commands import deliver_removals
 from consumer.delivery.handler import handler_of
 from consumer.delivery.targets import target_of
 from consumer.delivery.waiting import queue_of
-from consumer.engine.handle import Destination, StreamHandle
+from consumer.engine.handle import StreamHandle
 from consumer.engine.jobs import drop as engine
 from consumer.errors import Misconfigured
+from consumer.net.network import Network
 from consumer.store import cursors, streams
-from consumer.store.database import Database
+from consumer.store.database import Database, Sql
 from consumer.store.streams import StreamRow
+
+Advance = Callable[[float | None], None]
 
 
 @click.command()
@@ -42,29 +51,66 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
     config = load(path, dropped=everywhere)
     with open_destination(config, name, "write") as database:
         with database.read() as sql:
-            row, followers = stored_row(sql, config, name, dropped=everywhere), cursors.find(sql, [name])
-            undelivered = sum(queue_of(sql, cursor, None).messages for cursor in followers)
-            held = engine.holdings(sql, row) | {"undelivered_messages": undelivered}
-        names = [cursor.name for cursor in followers]
-        if everywhere:
-            require_effects(config, row, names)
-        listed = ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in held.items())
+            rows = stored_rows(sql, config, name, dropped=everywhere)
+            held = {stream: holdings(sql, row) for stream, row in rows.items()}
+            followers = {stream: [it.name for it in cursors.find(sql, [stream])] for stream in rows}
+        for row in rows.values() if everywhere else ():
+            require_effects(config, row, followers[row.name])
+        what = f"{len(rows):,} streams ({listed(rows)})" if is_glob(name) else name
         if not yes:
             if not sys.stdin.isatty():
-                raise Misconfigured(f"Dropping {name} would delete {listed}. To do that, add --yes.")
-            confirm(f"Dropping {name} deletes {listed}. Go on?")
-        run_job(name, partial(drop_one, config, database, row, names if everywhere else None))
+                raise Misconfigured(f"Dropping {what} would delete {in_all(held.values())}. To do that, add --yes.")
+            confirm(f"Dropping {what} deletes {in_all(held.values())}. Go on?")
+
+        async def job(network: Network, stream: str, advance: Advance = lambda fraction: None) -> dict[str, Any]:
+            await drop_one(config, network, database, rows[stream], followers[stream] if everywhere else None, advance)
+            return {"stream": stream, "deleted": held[stream]}
+
+        copied = [] if everywhere else [row for it, row in rows.items() if followers[it] or row.progress.handler]
+        emptiable = any(map(engine.leaves_marks, copied))
+        if is_glob(name):
+            outcome = many.for_each(list(rows), job, "Dropping")
+            erase_now(database)
+            report_many(config, name, outcome, emptiable, as_json)
+        with progress_bar(f"Dropping {name}") as advance:
+            done = run_job(name, lambda runtime: job(assembly.network_on(runtime), name, advance))
         erase_now(database)
     if as_json:
-        return print_json({"stream": name, "deleted": held})
-    say(f"Dropped {name}: {listed}.")
-    if not everywhere and (names or row.progress.handler):
-        later = f" To empty them: `consumer drop {name} --everywhere`" if engine.leaves_marks(row) else ""
+        return print_json(done)
+    say(f"Dropped {name}: {in_all(held.values())}.")
+    if copied:
+        later = f" To empty them: `consumer drop {name} --everywhere`" if emptiable else ""
         say(f"Its handler, receivers and sinks keep their copies.{later}")
     if name in config.members:
         say(f"It stays dropped. To follow it again: `consumer discover --again {name}`")
     elif name in config.streams:
         say(f"Next: remove [streams.{name}] from {path}, or a worker's next start brings it back, empty.")
+
+
+def holdings(sql: Sql, row: StreamRow) -> dict[str, int]:
+    undelivered = sum(queue_of(sql, cursor, None).messages for cursor in cursors.find(sql, [row.name]))
+    return engine.holdings(sql, row) | {"undelivered_messages": undelivered}
+
+
+def in_all(held: Iterable[Mapping[str, int]]) -> str:
+    total = Counter[str]()
+    for counts in held:
+        total.update(counts)
+    return ", ".join(f"{count:,} {what.replace('_', ' ')}" for what, count in total.items()) or "nothing"
+
+
+def report_many(config: Config, pattern: str, outcome: many.Outcome, emptiable: bool, as_json: bool) -> NoReturn:
+    total = f"Dropped {many.counted(outcome)}: {in_all(it['deleted'] for it in outcome.done.values())}."
+    if written := [name for name in outcome.names if name in config.streams and name not in config.members]:
+        total += f" Remove {listed(written)} from the config, or a worker's next start brings them back, empty."
+    step = (
+        f"to empty the copies that handlers, receivers and sinks keep, run {command('drop', pattern, '--everywhere')}"
+    )
+    columns: many.Columns = {
+        "records": lambda it: it["deleted"]["records"],
+        "displaced rows": lambda it: it["deleted"]["displaced_rows"],
+    }
+    many.report(pattern, outcome, columns, total, step if emptiable else None, as_json=as_json)
 
 
 def require_effects(config: Config, row: StreamRow, names: list[str]) -> None:
@@ -85,15 +131,13 @@ def require_effects(config: Config, row: StreamRow, names: list[str]) -> None:
 
 
 async def drop_one(
-    config: Config, database: Database, row: StreamRow, names: list[str] | None, runtime: Threads
+    config: Config, network: Network, database: Database, row: StreamRow, followers: list[str] | None, advance: Advance
 ) -> None:
-    """With `names`, it is dropped everywhere."""
-    destination, handler, deliver = Destination(runtime, database), None, None
-    if names is not None:
-        network = assembly.network_on(runtime)
-        targets = {name: target_of(config, name, network) for name in names}
+    """With `followers`, it is dropped everywhere."""
+    destination, handler, deliver = many.destination_on(network, database), None, None
+    if followers is not None:
+        targets = {name: network.shared(name, partial(target_of, config, name, network)) for name in followers}
         handler = handler_of(config, row.name) if row.name in config.streams else None
         deliver = partial(deliver_removals, destination, row.name, targets)
         await destination.write(partial(streams.register, sources={row.name: row.source}))  # if it was dropped before
-    with progress_bar(f"Dropping {row.name}") as advance:
-        await engine.drop(StreamHandle(destination, row.name, handler), advance, deliver)
+    await engine.drop(StreamHandle(destination, row.name, handler), advance, deliver)

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from typing import IO
 
 from consumer.base.text import UNPRINTABLE, timestamp
+from consumer.sources import registry
 from consumer.store import kept
 from consumer.store.database import Database, Sql
+from consumer.store.streams import StreamRow
 
 
-def export(sql: Sql, stream: str, stream_id: int, file: IO[str], on_row: Callable[[int], None]) -> int:
+def export(sql: Sql, stream: StreamRow, file: IO[str], on_row: Callable[[], None], *, scoped: bool) -> int:
     """Returns the number of lines. Each `record` is the stored text, so its numbers stay exact."""
-    lines = 0
-    for lines, row in enumerate(kept.every(sql, stream_id), 1):
+    lines, scope = 0, {"scope": scope_of(stream)} if scoped else {}
+    for row in kept.every(sql, stream.id):
         head: dict[str, object] = {
-            "stream": stream,
+            "stream": stream.name,
+            **scope,
             "record_id": row.record_id,
             "action": row.action,
             "epoch": row.epoch,
@@ -24,8 +27,15 @@ def export(sql: Sql, stream: str, stream_id: int, file: IO[str], on_row: Callabl
         head |= {"cause": row.loss.cause, "displaced_at": timestamp(row.at_millis)}
         head |= {"written_at": timestamp(written_at) if written_at else None, "new_record_id": row.new_id}
         file.write(f'{json.dumps(head)[:-1]}, "record": {UNPRINTABLE.sub(respelt, row.record or "null")}}}\n')
-        on_row(lines)
+        lines += 1
+        on_row()
     return lines
+
+
+def scope_of(stream: StreamRow) -> dict[str, str | None]:
+    """The part of its binding that its source's view shows."""
+    binding, view = stream.progress.binding or {}, registry.descriptor(stream.source).view
+    return {it.name: binding.get(it.field or it.name) for it in view.columns if it.kind == "binding"}
 
 
 def respelt(found: re.Match[str]) -> str:

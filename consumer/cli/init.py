@@ -7,6 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from consumer.app import assembly
 from consumer.base.files import new_file, require_absent
+from consumer.base.globs import is_glob
 from consumer.base.location import mistake_in
 from consumer.base.runtime import Threads
 from consumer.base.text import UNPRINTABLE
@@ -15,7 +16,6 @@ from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, say
 from consumer.config import values
-from consumer.config.globs import is_glob
 from consumer.errors import Blocked, Misconfigured
 from consumer.sources import registry
 from consumer.sources.descriptor import Table

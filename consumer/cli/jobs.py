@@ -4,18 +4,22 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 from consumer.app import assembly
 from consumer.base import logs
+from consumer.base.globs import is_glob
 from consumer.base.runtime import Threads, tune_interpreter
 from consumer.base.secrets import Key
 from consumer.base.text import listed
 from consumer.cli.output import progress_bar
+from consumer.cli.selection import selected
 from consumer.config import Config
 from consumer.engine.handle import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Retryable, Waiting
+from consumer.net.network import Network
 from consumer.ports import Journal
 from consumer.reasons import ACTIVATE, explain
 from consumer.sources import registry
@@ -24,6 +28,12 @@ from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
 
 T = TypeVar("T")
+network_on: Callable[[Any], Network] = cache(assembly.network_on)
+"""One for each runtime, so that all of a command's jobs share its connections and limits."""
+
+
+class NotApplicable(Misconfigured):
+    """The command means nothing for this stream, so a glob passes over it."""
 
 
 @contextlib.contextmanager
@@ -68,7 +78,7 @@ def on_stream(
 
     async def prepared(runtime: Threads) -> T:
         with contextlib.closing(database_of(config, access)) as database:
-            destination, network = Destination(runtime, database), assembly.network_on(runtime)
+            destination, network = Destination(runtime, database), network_on(runtime)
             stream = assembly.stream_of(config, name, destination, network, handler=handler and access != "read")
             with progress_bar(label) if label else contextlib.nullcontext(stream.on_scan) as stream.on_scan:
                 return await job(stream)
@@ -83,7 +93,7 @@ def open_destination(config: Config, name: str, access: Access) -> Iterator[Data
         try:
             database = database_of(config, access)
         except NoMirror:
-            config.stream(name)  # a misspelt name comes first
+            selected(config.streams, name) if is_glob(name) else config.stream(name)  # a misspelt name comes first
             raise
         with contextlib.closing(database):
             yield database
@@ -100,16 +110,24 @@ def stored_row(sql: Sql, config: Config, name: str, *, dropped: bool = False) ->
     raise Misconfigured(f"There is no stream {name!r}. The config and the destination have: {known}.")
 
 
-def not_applicable(config: Config, name: str, needs: str) -> Misconfigured:
+def stored_rows(sql: Sql, config: Config, pattern: str, *, dropped: bool = False) -> dict[str, StreamRow]:
+    """`stored_row` for a name or a glob."""
+    if not is_glob(pattern):
+        return {pattern: stored_row(sql, config, pattern, dropped=dropped)}
+    rows = streams.every(sql, 0, dropped=dropped)
+    return {name: rows[name] for name in selected(rows, pattern)}
+
+
+def not_applicable(config: Config, name: str, needs: str) -> NotApplicable:
     source = config.stream(name).source
-    return Misconfigured(
+    return NotApplicable(
         f"This command means nothing for {name}: its source, {source}, has no {needs}. "
         f"Read the `{registry.descriptor(source).view.name}` view, or check the mirror with `consumer verify {name}`."
     )
 
 
-def journal_of(config: Config, name: str, runtime: Threads, key: Key | None = None) -> Journal:
+def journal_of(config: Config, name: str, network: Network, key: Key | None = None) -> Journal:
     settings = config.stream(name)
-    if journal := registry.descriptor(settings.source).journal(settings, assembly.network_on(runtime), key):
+    if journal := registry.descriptor(settings.source).journal(settings, network, key):
         return journal
     raise not_applicable(config, name, "journal")

@@ -1,27 +1,36 @@
 import sys
 from collections.abc import Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
-from consumer.app import assembly
 from consumer.app.members import load
+from consumer.base.globs import is_glob
 from consumer.base.secrets import Key
 from consumer.base.text import timestamp
-from consumer.cli.jobs import on_stream
+from consumer.cli import many
+from consumer.cli.jobs import NotApplicable, network_on, on_stream
 from consumer.cli.options import config_option, json_option, key_options, moment, stream_argument
 from consumer.cli.output import print_error, print_json, print_table, say
+from consumer.cli.selection import command, selected
 from consumer.config import Config
 from consumer.engine.jobs import put_back as engine
 from consumer.engine.jobs.put_back_tasks import Choice
 from consumer.engine.stream import Stream
 from consumer.errors import Misconfigured
 from consumer.losses import KIND_OF, Kind, Why
+from consumer.store import Access
 
 KINDS = list(KIND_OF.values())
 TABLE_ROWS = 1000
+CAUTION = (
+    "Records that are created again get new ids, authors and creation times; metadata.restored_from has the",
+    "old id. Attached vectors and relations are gone. The application must not also replay its lost writes,",
+    "or they are made twice.",
+)
 REASONS: Mapping[Why, str] = {
     "conflict": "our version was lost, and the record has also changed since the restore",
     "unknown": "the evidence does not say that it was lost",
@@ -68,7 +77,13 @@ def put_back(
     if applying and not (key_file or key_env):
         raise Misconfigured("--apply needs a writer's key. Name it with --key-file or --key-env.")
     config, choice = load(path), Choice(only, before)
-    result = one(config, name, choice, Key(key_file, key_env) if applying else None)
+    key, label = (Key(key_file, key_env), "Putting back") if applying else (None, "Planning")
+    job = partial(plan_or_apply, config, choice, key)
+    access: Access = "write" if applying else "read"
+    if is_glob(name):
+        outcome = many.on_each(config, selected(config.streams, name), job, label, access=access, handler=False)
+        report_many(name, outcome, choice, applying, as_json)
+    result = on_stream(config, name, job, access=access, label=f"{label} {name}", handler=False)
     if as_json:
         print_json(result)
     else:
@@ -78,22 +93,38 @@ def put_back(
         sys.exit(1)
 
 
-def one(config: Config, name: str, choice: Choice, key: Key | None) -> dict[str, Any]:
+async def plan_or_apply(config: Config, choice: Choice, key: Key | None, stream: Stream) -> dict[str, Any]:
     """With no key, the plan."""
+    name = stream.name
+    writer = stream.descriptor.source_writer(config.stream(name), network_on(stream.destination.runtime), key)
+    if writer is None:
+        raise NotApplicable(
+            f"Nothing can be written back to {stream.source.kind}, the source of {name}. "
+            f"Read the kept rows with `consumer history {name} --export lost.jsonl`."
+        )
+    result = await engine.put_back(stream, writer, choice, apply=key is not None)
+    empty = {} if result["reasons"] else {"left_alone": iter(())}  # frees its temporary database
+    return {"stream": name, "applied": key is not None, **result, **empty}
 
-    async def job(stream: Stream) -> dict[str, Any]:
-        network = assembly.network_on(stream.destination.runtime)
-        writer = stream.descriptor.source_writer(config.stream(name), network, key)
-        if writer is None:
-            raise Misconfigured(
-                f"Nothing can be written back to {stream.source.kind}, the source of {name}. "
-                f"Read the kept rows with `consumer history {name} --export lost.jsonl`."
-            )
-        return await engine.put_back(stream, writer, choice, apply=key is not None)
 
-    label = f"Putting back {name}" if key else f"Planning {name}"
-    result = on_stream(config, name, job, access="write" if key else "read", label=label, handler=False)
-    return {"stream": name, "applied": key is not None, **result}
+def report_many(pattern: str, outcome: many.Outcome, choice: Choice, applied: bool, as_json: bool) -> NoReturn:
+    totals, reasons, step = outcome.totals(KINDS), outcome.merged("reasons"), None
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in totals.items())
+    notes = [f"{'Put back into' if applied else 'Plan for'} {many.counted(outcome)}: {counts}."]
+    notes += [f"Left alone, {count:,} {why}: {REASONS[why]}." for why, count in reasons.items()]
+    if any(totals.values()) and applied:
+        step = f"for the old and new ids, run {command('history', pattern, '--export ids.jsonl')}"
+    elif any(totals.values()):
+        notes += [*CAUTION, "Nothing has changed."]
+        step = f"to apply it, run {command('put-back', pattern, *options_of(choice), '--apply --key-file writer.key')}"
+    columns = {**many.fields(*KINDS), "left alone": lambda it: sum(it["reasons"].values())}
+    code = int(any(map(problem_of, outcome.done.values())))
+    many.report(pattern, outcome, columns, " ".join(notes), step, as_json=as_json, code=code)
+
+
+def options_of(choice: Choice) -> list[str]:
+    before = [] if choice.before_millis is None else [f"--before {timestamp(choice.before_millis)}"]
+    return [*(f"--only {kind}" for kind in choice.only), *before]
 
 
 def problem_of(result: dict[str, Any]) -> str | None:
@@ -110,8 +141,7 @@ def problem_of(result: dict[str, Any]) -> str | None:
 
 def print_result(result: dict[str, Any], choice: Choice) -> None:
     name, counts = result["stream"], ", ".join(f"{result[kind]:,} {kind}" for kind in KINDS)
-    options = "".join(f" --only {kind}" for kind in choice.only)
-    options += "" if choice.before_millis is None else f" --before {timestamp(choice.before_millis)}"
+    options = "".join(f" {option}" for option in options_of(choice))
     say(f"Put back into {name}: {counts}." if result["applied"] else f"Plan for {name}: {counts}.")
     print_left_alone(result)
     if not any(result[kind] for kind in KINDS):
@@ -120,9 +150,8 @@ def print_result(result: dict[str, Any], choice: Choice) -> None:
         say("Their kept text is erased once a worker has applied these writes.")
         say(f"For the old and new ids: `consumer history {name} --export ids.jsonl`")
     else:
-        say("Records that are created again get new ids, authors and creation times; metadata.restored_from has the")
-        say("old id. Attached vectors and relations are gone. The application must not also replay its lost writes,")
-        say("or they are made twice.")
+        for line in CAUTION:
+            say(line)
         say(f"Nothing has changed. To apply it: `consumer put-back {name}{options} --apply --key-file writer.key`")
 
 

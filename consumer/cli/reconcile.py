@@ -1,21 +1,26 @@
-import sys
+import shlex
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from consumer.app.members import load
+from consumer.base.globs import is_glob, matching
+from consumer.cli import many
 from consumer.cli.erasure import show_text_option
-from consumer.cli.findings import counts, differences, print_causes, print_samples
+from consumer.cli.findings import counts, differences, kept_notes, next_after, print_causes, print_samples
 from consumer.cli.jobs import on_stream
 from consumer.cli.options import config_option, json_option
-from consumer.cli.output import print_error, print_json, say
-from consumer.config import Config
+from consumer.cli.output import print_json, say
+from consumer.cli.selection import command, selected
 from consumer.config.values import identifier
 from consumer.engine.jobs import reconcile as engine
-from consumer.errors import ConsumerError, Misconfigured
+from consumer.engine.jobs.findings import KINDS
+from consumer.engine.stream import Stream
+from consumer.errors import Misconfigured
 from consumer.ops.status import statuses
+from consumer.store import Access
 
 EVIDENCE_BYTES_MAX = 2048
 OWN_EVIDENCE = "with your ticket or a note in place of REF"
@@ -24,7 +29,7 @@ OWN_EVIDENCE = "with your ticket or a note in place of REF"
 @click.command()
 @click.argument("name", metavar="[STREAM]", required=False)
 @config_option
-@click.option("--all-halted", is_flag=True, help="Every halted stream, one after another.")
+@click.option("--all-halted", is_flag=True, help="Every halted stream, or those that a glob matches.")
 @click.option("--apply", "applying", is_flag=True, help="Repair. Without it, only print the plan.")
 @click.option("--evidence", metavar="REF", help="A ticket or a note, kept in the history and in the server's receipt.")
 @json_option
@@ -44,30 +49,24 @@ def reconcile(
     \b
     Example: consumer reconcile search-cache --apply --evidence INC-1234
     """
-    if (name is None) != all_halted:
-        raise Misconfigured("Name one stream, or give --all-halted.")
+    pattern = "*" if name is None and all_halted else name
+    if pattern is None or (all_halted and not is_glob(pattern)):
+        raise Misconfigured("Name one stream or a glob, or give --all-halted.")
     evidence = checked(evidence) if applying else None
-    config = load(path)
-    if name is not None:
-        result = one(config, name, evidence, as_json)
-        return print_json(result) if as_json else None
-    results, code = [], 0
-    for halted in [stream["name"] for stream in statuses(config).configured if stream["state"] == "halted"]:
-        try:
-            results.append(one(config, halted, evidence, as_json))
-        except ConsumerError as problem:  # one stream's trouble does not stop the others
-            if isinstance(problem.__context__, KeyboardInterrupt):
-                raise
-            print_error(f"{halted}: {problem.message.removeprefix(f'{halted}: ')}")
-            results.append({"stream": halted, "error": problem.message})
-            code = code or problem.exit_code
-    if as_json:
-        print_json({"streams": results})
-    elif not results:
-        say("No stream is halted.")
-    elif len(results) > 1 and not applying:
-        say(f"To apply every plan, {OWN_EVIDENCE}: `consumer reconcile --all-halted --apply --evidence REF`")
-    sys.exit(code)
+    config, job = load(path), partial(plan_or_apply, evidence=evidence)
+    access: Access = "write" if applying else "read"
+    label = "Reconciling" if applying else "Comparing"
+    if is_glob(pattern):
+        names = selected(config.streams, name) if name else list(config.streams)
+        if all_halted:
+            halted = [it["name"] for it in statuses(config).configured if it["state"] == "halted"]
+            if not (names := sorted(matching(halted, pattern))):
+                return print_json({"streams": []}) if as_json else say("No stream is halted.")
+        outcome = many.on_each(config, names, job, label, access=access)
+        asked = " ".join([*([shlex.quote(name)] if name else []), *["--all-halted"] * all_halted])
+        report_many(pattern, outcome, None if applying else asked, as_json)
+    result = on_stream(config, pattern, job, access=access, label=f"{label} {pattern}")
+    print_json(result) if as_json else (print_outcome if applying else print_plan)(pattern, result)
 
 
 def checked(evidence: str | None) -> str:
@@ -81,15 +80,23 @@ def checked(evidence: str | None) -> str:
         raise Misconfigured(f"--evidence {error}. Give a short reference, such as a ticket's number.") from None
 
 
-def one(config: Config, name: str, evidence: str | None, quiet: bool) -> dict[str, Any]:
-    if evidence is None:
-        result = on_stream(config, name, engine.plan, label=f"Comparing {name}")
+async def plan_or_apply(stream: Stream, evidence: str | None) -> dict[str, Any]:
+    result = await (engine.plan(stream) if evidence is None else engine.reconcile(stream, evidence))
+    return {"stream": stream.name, "applied": evidence is not None, **result}
+
+
+def report_many(pattern: str, outcome: many.Outcome, planned: str | None, as_json: bool) -> NoReturn:
+    """`planned` has the arguments that chose the streams, if this was only the plan."""
+    causes, totals = outcome.merged("causes"), outcome.totals(KINDS)
+    if planned:
+        total = f"Plan for {many.counted(outcome)}: {differences(totals)}. Nothing has changed."
+        step = f"to apply it, {OWN_EVIDENCE}, run `consumer reconcile {planned} --apply --evidence REF`"
     else:
-        job = partial(engine.reconcile, evidence=evidence)
-        result = on_stream(config, name, job, access="write", label=f"Reconciling {name}")
-    if not quiet:
-        (print_plan if evidence is None else print_outcome)(name, result)
-    return {"stream": name, "applied": evidence is not None, **result}
+        total = f"Reconciled {many.counted(outcome)}: {counts(totals)}. A running worker carries on by itself."
+        step = next_after(causes, pattern) or f"to prove the result, run {command('verify', pattern)}"
+    total = " ".join([total, *kept_notes(causes, "It would keep" if planned else "It kept")])
+    columns = {**many.fields(*KINDS), "kept": lambda it: sum(it.get("causes", {}).values())}
+    many.report(pattern, outcome, columns, total, step if outcome.done else None, as_json=as_json)
 
 
 def print_plan(name: str, plan: dict[str, Any]) -> None:

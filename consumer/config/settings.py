@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from consumer.base import globs
 from consumer.base.location import is_postgres, mistake_in
 from consumer.base.secrets import read_secret
 from consumer.base.text import listed
-from consumer.config import globs, values
+from consumer.config import values
 from consumer.config.members import Member, ScopeFields
 from consumer.config.remote import Remote, Section
 from consumer.config.targets import SinkSettings, WebhookSettings

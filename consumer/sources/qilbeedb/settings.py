@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from consumer.config import globs, members, values
+from consumer.base import globs
+from consumer.config import members, values
 from consumer.config.members import Member, ScopeFields
 from consumer.config.remote import Section
 from consumer.config.settings import BaseGroup, BaseStream
