@@ -2,8 +2,11 @@
 
 import functools
 import json
+import os
 import re
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +15,7 @@ import pytest
 import yaml
 
 from tests.deploy.support import DEPLOY, ROOT, output, replaced
+from tests.groups.support import agent, member
 from tests.ops.support import figure
 from tests.support import eventually, tool
 
@@ -46,10 +50,10 @@ def pod_of(objects):
 
 
 def test_the_manifests_match_the_kubernetes_schemas(tmp_path):
-    objects = [*built("base").values(), *built("postgres").values()]
+    objects = [*built("base").values(), *built("postgres").values(), *built("discover").values()]
     (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(objects))
     report = output(Path(sys.executable).with_name("kubernetes-validate"), "--strict", tmp_path / "all.yaml")
-    assert report.count("INFO") == len(objects) == 8
+    assert report.count("INFO") == len(objects) == 12
 
 
 def test_the_overlay_has_two_replicas_a_budget_and_no_claim():
@@ -116,3 +120,23 @@ def test_the_daemon_runs_from_the_pod_s_own_config_arguments_and_probes(world):
         assert world.get(container[probe]["httpGet"]["path"])[0] == 200
     assert "Plan for search-cache" in world.run("reconcile", "search-cache", env=env).out
     assert daemon.stop().code == 0
+
+
+def test_only_the_sidecar_has_the_administrators_key_and_it_records_members(world):
+    objects = built("discover")
+    worker, sidecar = pod_of(objects)["spec"]["containers"]
+    assert "admin" not in json.dumps(worker) and worker["image"] == sidecar["image"]
+    moves = {mount["mountPath"]: world.folder for mount in sidecar["volumeMounts"]}
+    moves |= {"https://qilbeedb.example:7474": world.server.url}
+    (world.folder / "config.toml").write_text(replaced(objects["ConfigMap"]["data"]["config.toml"], moves))
+    (world.folder / "admin.key").write_text(world.qilbee.issue_admin_key())
+    env = {variable["name"]: replaced(variable["value"], moves) for variable in sidecar["env"]}
+    env["PATH"] = f"{Path(sys.executable).parent}:{os.defpath}"
+    agent(world, "clerk-0")
+    command = [replaced(word, moves) for word in sidecar["command"]]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True, start_new_session=True) as loop:
+        try:
+            assert "New members: 1." in loop.stdout.readline()
+        finally:
+            os.killpg(loop.pid, signal.SIGKILL)
+    assert world.state(member(0)) == ("stopped", None)

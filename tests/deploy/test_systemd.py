@@ -41,6 +41,7 @@ def settings(folder, name):
 def test_the_units_verify_cleanly(tmp_path):
     install(tmp_path)
     units = [UNIT, "witness-consumer-verify@cache.service", "witness-consumer-verify@cache.timer"]
+    units += ["witness-consumer-discover.service", "witness-consumer-discover.timer"]
     assert output(tool("systemd-analyze", "systemd"), "verify", *(tmp_path / unit for unit in units)) == ""
 
 
