@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from consumer.delivery.sinks import Put, Sink, SinkBatch, SinkStatus
     from consumer.model import Batch, Change, Db, Record, Removal
-    from consumer.reader import Hit, Mirror, Stale, Status
+    from consumer.reader import Applied, Hit, Mirror, Stale, Status
 
 __all__ = [
+    "Applied",
     "Batch",
     "Change",
     "Db",

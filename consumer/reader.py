@@ -17,13 +17,14 @@ from consumer.model import Record
 from consumer.ops.status import stored_statuses
 from consumer.reasons import Reason, State
 from consumer.sources import registry
-from consumer.store import open_database, schema, search, streams, visible
+from consumer.store import changes, open_database, schema, search, streams, visible
+from consumer.store.changes import Applied
 from consumer.store.database import Database, Sql, storable
 from consumer.store.search import Hit
 from consumer.store.sqlite import late_reports
 from consumer.store.streams import StreamRow
 
-__all__ = ["Hit", "Mirror", "Stale", "Status"]
+__all__ = ["Applied", "Hit", "Mirror", "Stale", "Status"]
 
 PAGE_RECORDS = 200
 HITS_MAX = 1000
@@ -49,6 +50,8 @@ class Status(msgspec.Struct, frozen=True):
     verified_at: str | None
     epoch: int
     records: int
+    position: int
+    source_position: int | None
     coverage_gaps: int
     scope: dict[str, str | None]
 
@@ -96,6 +99,16 @@ class Mirror:
             if len(page) < PAGE_RECORDS:
                 return
             after = page[-1].record_id
+
+    def changes(self, stream: str, after: int = 0) -> Iterator[Applied]:
+        """Each record's latest put or removal, if its position is past `after`, in order and to the log's end."""
+        while True:
+            with self._snapshot(stream) as (sql, row, _):
+                page = changes.after(sql, row, after, PAGE_RECORDS)
+            yield from page
+            if len(page) < PAGE_RECORDS:
+                return
+            after = page[-1].position
 
     def search(
         self,

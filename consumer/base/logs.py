@@ -11,11 +11,13 @@ from consumer.base.privacy import bare_traceback, shows_text
 from consumer.base.text import printable, timestamp
 
 logger = logging.getLogger("consumer")
+chosen: list[int] = []
 COLOURS = {logging.WARNING: "33", logging.ERROR: "31;1"}
 
 
 def log(level: int, event: str, message: str, *, trace: bool = False, **fields: object) -> None:
-    logger.log(level, "%s", completed(message), exc_info=trace, extra={"fields": {"event": event, **fields}})
+    if logger.isEnabledFor(level):
+        logger.log(level, "%s", completed(message), exc_info=trace, extra={"fields": {"event": event, **fields}})
 
 
 class JsonLines(logging.Formatter):
@@ -41,11 +43,17 @@ class Readable(logging.Formatter):
         return f"{time.strftime('%H:%M:%S', time.localtime(record.created))} {text}"
 
 
+def choose(level: int) -> None:
+    """The user's level, in place of each command's own."""
+    chosen.append(level)
+    configure(level)
+
+
 def configure(level: int) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
     # Libraries stay at warnings: below that they log URLs, which can hold secrets.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logger.setLevel(level)
+    logger.setLevel(chosen[-1] if chosen else level)
     if not shows_text(sys.stderr):
         sys.excepthook = lambda _, error, __: print(bare_traceback(error), file=sys.stderr)

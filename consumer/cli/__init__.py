@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
+from consumer.cli.log_level import log_level_option
 from consumer.cli.output import print_error
 from consumer.errors import ConsumerError
 
 COMMANDS = {
     "run": "Follow the streams, as a daemon or once.",
     "status": "Show each stream's state, from the destination alone.",
+    "tail": "Print a stream's puts and removals as they are applied.",
     "diagnose": "Compare a stream's witness with the server, and say what to do.",
     "reconcile": "Preview or apply the repair of a mirror.",
     "put-back": "Write back to the source what a restore lost.",
@@ -30,6 +32,7 @@ COMMANDS = {
     "outbox": "Inspect and retry deliveries to webhooks and sinks.",
     "backfill": "Send a whole mirror again, to a webhook, a sink or the handler.",
     "detach": "Retire a stream's handler, webhook or sink.",
+    "move": "Move the mirror between SQLite and PostgreSQL.",
     "demo": "Watch a restore being caught and repaired.",
     "sandbox": "Serve the stand-in servers, to rehearse against.",
 }
@@ -66,6 +69,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="witness-consumer")
 @click.option("--config", metavar="FILE", help="The config. It may also follow the command.")
+@log_level_option
 @click.pass_context
 def main(ctx: click.Context, config: str | None) -> None:
     """Keep a mirror provably in step with a change feed, and halt when its history diverges.

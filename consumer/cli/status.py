@@ -46,8 +46,8 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
 def show(streams: list[dict[str, Any]], rows_max: int) -> None:
     shown = streams[:rows_max]
     print_table(
-        ("stream", "state", "reason", "pending", "records", "verified at"),
-        [(s["name"], state_of(s), s["reason"], s["pending_positions"], s["records"], s["verified_at"]) for s in shown],
+        ("stream", "state", "reason", "applied", "pending", "records", "verified at", "position"),
+        [row_of(stream) for stream in shown],
         [COLOURS.get(stream["state"]) for stream in shown],
     )
     if len(streams) > len(shown):
@@ -69,6 +69,12 @@ def show(streams: list[dict[str, Any]], rows_max: int) -> None:
         if sum(problem.condition == State.HALTED for problem in problems) > 1:
             say(BULK_REPAIR)
         say(f"For the full procedure, run `consumer runbook {problems[0].section}`.")
+
+
+def row_of(stream: dict[str, Any]) -> tuple[object, ...]:
+    """The position has no commas, so that it can be given to `tail --from`."""
+    figures = (stream[key] for key in ("reason", "source_position", "pending_positions", "records", "verified_at"))
+    return stream["name"], state_of(stream), *figures, str(stream["position"])
 
 
 def state_of(stream: dict[str, Any]) -> str:

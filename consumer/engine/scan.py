@@ -1,5 +1,6 @@
 """The one scan behind load, verify and reconcile. It fetches ahead, and holds a bounded amount."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
 from consumer.base.scratch import IdSet
 from consumer.engine.merge import Difference, merge
@@ -53,6 +55,7 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
             await signal.until(lambda: fetched)
             page, count = joined(fetched[: PAGES_AHEAD // 2])
             await compare_page(stream, page, part_size, take)
+            log(logging.DEBUG, "page", f"scanned {len(page.records):,} records", stream=stream.name)
             stream.on_scan(page.fraction)
             if not stream.writer:  # for a writer, only what it stores is progress
                 stream.advances += 1

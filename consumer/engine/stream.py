@@ -1,8 +1,11 @@
 """A stream's handle on the destination, joined to its source: what every job on one stream works with."""
 
+import logging
 from collections.abc import Callable
+from typing import Any
 
 from consumer.base.backoff import Backoff
+from consumer.base.logs import log
 from consumer.base.runtime import off_loop
 from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.live import WORKING
@@ -90,7 +93,13 @@ class Stream(StreamHandle):
         self._enter_working_state()
 
     async def apply(self, pages: Confirmed) -> None:
-        await self.write(lambda transaction: transaction.apply(pages(transaction.records)))
+        def store(transaction: Transaction) -> dict[str, Any]:
+            transaction.apply(step := pages(transaction.records))
+            return {"events": len(step.changes), "puts": len(step.puts), "removals": len(step.removals)}
+
+        counts = await self.write(store)
+        said = "applied {events:,} events: {puts:,} puts, {removals:,} removals".format(**counts)
+        log(logging.DEBUG, "page", said, stream=self.name, position=self.progress.position, **counts)
         self.advanced()
 
     async def commit(self) -> None:

@@ -1,6 +1,7 @@
 """Shares connections and threads between the streams of one server. The transport is passed in."""
 
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -10,6 +11,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from consumer.base.logs import log
 from consumer.base.runtime import Executor, Runtime, monotonic
 from consumer.errors import Retryable
 from consumer.net.tls import TlsFiles
@@ -175,10 +177,18 @@ class Pool:
         except Retryable as error:
             if monotonic() - asked >= request.seconds:
                 self._network.timeouts[self._origin] = Timeout(monotonic(), request.seconds, error.message)
-            self._network.observe(self._origin, request.route, monotonic() - asked, "transport")
+            self._note(request, monotonic() - asked, None)
             raise
-        failure = None if response.status < 300 else str(response.status)
-        if not failure:
+        if response.status < 300:
             self._network.slowest_answer_seconds = max(self._network.slowest_answer_seconds, response.seconds)
-        self._network.observe(self._origin, request.route, response.answered_at - asked, failure)
+        self._note(request, response.answered_at - asked, response.status)
         return response
+
+    def _note(self, request: Request, seconds: float, status: int | None) -> None:
+        """By its route, since a target may hold a secret."""
+        server, route = self._origin, request.route
+        self._network.observe(
+            server, route, seconds, "transport" if status is None else None if status < 300 else str(status)
+        )
+        said = f"{request.method} {route} at {server}: {status or 'no answer'} in {seconds * 1000:.0f} ms"
+        log(logging.DEBUG, "request", said, server=server, route=route, status=status, seconds=round(seconds, 4))

@@ -30,12 +30,16 @@ class Statuses(NamedTuple):
 
 def status(name: str, source: str, report: Report, progress: Progress) -> dict[str, Any]:
     halt = progress.halt if report.state == State.HALTED else None
+    descriptor = registry.descriptor(source) if source in registry.NAMES else None
+    witness = progress.witness if progress.loaded else None
     return {
         "name": name,
         "source": source,
         "state": report.state,
         "reason": halt.reason if halt else report.reason,
         "message": halt.message if halt else report.message,
+        "position": progress.position,
+        "source_position": descriptor.position_of(witness) if descriptor and witness else None,
         "pending_positions": report.pending,
         "lag_seconds": report.lag_seconds,
         "verified_at": report.verified_millis and timestamp(report.verified_millis),
@@ -45,7 +49,7 @@ def status(name: str, source: str, report: Report, progress: Progress) -> dict[s
         "load_fraction": report.load_fraction,
         "verify_due": progress.verify_due,
         "coverage_gaps": progress.gaps,
-        "limits": list(registry.descriptor(source).limits) if source in registry.NAMES else [],
+        "limits": list(descriptor.limits) if descriptor else [],
     }
 
 

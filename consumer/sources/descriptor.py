@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 from consumer.base.secrets import Key
 from consumer.errors import Misconfigured
 from consumer.losses import SourceWriter
+from consumer.model import Witness
 from consumer.ports import Intake, Journal, Source, View
 from consumer.reasons import Reason
 
@@ -83,6 +84,10 @@ class Descriptor(ABC, Generic[Settings, Opened]):
     ) -> None:
         """Makes the source's own checks of its server, around the one that all sources share."""
         await check_position()
+
+    def position_of(self, witness: Witness) -> int | None:
+        """The last applied position of the source's own feed, if that is numbered."""
+        return None
 
     def metadata_of(self, text: str) -> str:
         """`Record.metadata_json` of a stored record, for a migration."""

@@ -10,7 +10,7 @@ from consumer.store.database import Database
 if TYPE_CHECKING:  # a reader needs no config
     from consumer.config import Config
 
-Access = Literal["read", "check", "write", "create"]
+Access = Literal["read", "check", "write", "create", "edit"]
 
 
 def database_of(config: "Config", access: Access) -> Database:
@@ -20,7 +20,7 @@ def database_of(config: "Config", access: Access) -> Database:
 def open_database(url: str, access: Access, schema: str | None = None) -> Database:
     """Only "create" makes or migrates the schema. "check" is "read", but fails where PostgreSQL would refuse "create".
 
-    Each driver is imported only when it is used.
+    "edit" opens whatever is there, for `Database.edit`. Each driver is imported only when it is used.
     """
     if not is_postgres(url):
         from consumer.store.sqlite.database import Sqlite

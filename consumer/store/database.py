@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from consumer.errors import ConsumerError
 from consumer.model import Db, Indexing
+
+if TYPE_CHECKING:
+    from consumer.store.migrations.tables import Editor
 
 NUL, NO_NUL = "\0", "\ufffd"  # PostgreSQL refuses the one, so both databases get the other
 POSITION_BITS = 47
@@ -69,6 +72,9 @@ class Sql(Protocol):
 
     def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]: ...
 
+    def scan(self, query: str) -> Iterator[tuple[Any, ...]]:
+        """Rows as they are read, with the same values on both databases. No other statement may run meanwhile."""
+
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None: ...
 
     def texts(self, query: str, params: Sequence[Any]) -> list[str]:
@@ -108,10 +114,14 @@ class Database(Protocol):
     """Safe to share between threads. Raises `Retryable` for what may pass, else another `ConsumerError`."""
 
     label: str  # names the destination, with no secret
+    location: str  # the same in full, to find it by
     writers: int  # how many write transactions can run at once
 
     def write(self) -> AbstractContextManager[Sql]:
         """Commits durably on leaving, or rolls back."""
+
+    def edit(self) -> AbstractContextManager["Editor"]:
+        """A write that may change the schema, whatever its version and whether or not the mirror has moved."""
 
     def read(self) -> AbstractContextManager[Sql]:
         """One snapshot. It never waits for a writer."""

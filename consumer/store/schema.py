@@ -1,7 +1,10 @@
 """The current format: its version, and the private tables that the migrations leave."""
 
+import msgspec
+
 from consumer.errors import Misconfigured
 from consumer.store.database import Sql
+from consumer.store.moved import Move, Moved
 
 VERSION = 2
 HEARTBEAT_STALE_SECONDS = 20
@@ -31,21 +34,33 @@ def state_of(now_millis: str) -> str:
     return f"CASE WHEN halted IS NOT NULL THEN 'halted' WHEN {stale} THEN 'stopped' ELSE state END"
 
 
-def require_known(sql: Sql) -> int:
+def require_known(sql: Sql, *, writing: bool = False) -> int:
     """Returns the destination's version, which this build can use or migrate."""
-    [(version,)] = sql.rows("SELECT max(version) FROM witness_schema")
+    version, move = version_and_move(sql)
     if version > VERSION:
         raise Misconfigured(
             f"The destination has schema version {version}, and this build knows only version {VERSION}. "
             "Upgrade witness-consumer here."
         )
-    return int(version)
+    if move and (writing or move.stage != "leaving"):
+        raise Moved(move)
+    return version
 
 
-def require_current(sql: Sql) -> None:
-    """Run in every write, since a newer build may migrate the destination under a running one."""
-    if (version := require_known(sql)) < VERSION:
+def require_current(sql: Sql, *, writing: bool = False) -> None:
+    """Run in every write, since the destination may be migrated or moved under a running worker."""
+    if (version := require_known(sql, writing=writing)) < VERSION:
         raise NeedsMigration(
             f"The destination has schema version {version}, and this build uses version {VERSION}. "
             "Start the worker, or run `consumer run --once`, to migrate it."
         )
+
+
+def version_and_move(sql: Sql) -> tuple[int, Move | None]:
+    """By the columns' places, since format 1 has only the first."""
+    [row] = sql.rows("SELECT * FROM witness_schema")
+    return int(row[0]), msgspec.json.decode(row[2], type=Move) if row[0] == VERSION and row[2] else None
+
+
+def move_of(sql: Sql) -> Move | None:
+    return version_and_move(sql)[1]

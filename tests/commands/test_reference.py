@@ -81,6 +81,8 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     del world.config["webhooks"]
     check("detach", STREAM, "indexer")
     world.once()
+    line = world.run("tail", STREAM, "--from", 0, "--once", "--json").out.splitlines()[0]
+    assert_alike(unchecked["tail"].pop(), json.loads(line), "tail")
     check("search", STREAM, "tea", "--tag", "stock")
     check("init", world.server.url, "--config", "new", "--key-file", "api.key", "--project", "a", "--agent", "b")
     check("doctor")
@@ -88,6 +90,7 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     check("drop", STREAM, "--yes")
     grouped(world, 1)
     check(*DISCOVER)
+    check("move", "--to", "moved.db")
     assert not any(unchecked.values())
 
 

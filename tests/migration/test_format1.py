@@ -120,6 +120,7 @@ def test_a_kill_leaves_the_old_mirror_whole(world):
     assert contents(world, names) == before
     migrate(world)
     assert world.version() == 2
+    assert world.run("move", "--to", "new.db", "--yes", "--json").json()["tables_left"] == ["copied"]
 
 
 @pytest.mark.both

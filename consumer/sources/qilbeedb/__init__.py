@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from consumer.model import Witness
 from consumer.ports import Column, Journal, View
 from consumer.reasons import Reason
 from consumer.sources.descriptor import Asked, Descriptor, Directory, Table
@@ -75,6 +76,11 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
 
         if await ServerChecks(source, network, results).run():
             await check_position()
+
+    def position_of(self, witness: Witness) -> int:
+        from consumer.sources.qilbeedb.wire import Position
+
+        return Position.of(witness).applied.sequence
 
     def metadata_of(self, text: str) -> str:
         from consumer.sources.qilbeedb.wire import parse

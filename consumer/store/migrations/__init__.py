@@ -17,7 +17,7 @@ NEW_TABLES = {1: [table.name for table in format1.TABLES], 2: [table.name for ta
 def migrate(editor: Editor) -> None:
     """Also creates or replaces each view that differs from this build's, such as a new source's."""
     sql, existing, wanted = editor.sql, editor.names(), views.definitions(editor.sql.dialect)
-    version = schema.require_known(sql) if "witness_schema" in existing else 0
+    version = schema.require_known(sql, writing=True) if "witness_schema" in existing else 0
     steps = [number for number in STEPS if number > version]
     if version > 1:
         ours = dict(sql.rows("SELECT name, definition FROM witness_views"))

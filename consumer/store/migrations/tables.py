@@ -1,5 +1,6 @@
 """How a table is described, and what a migration may do to a database."""
 
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from consumer.store.database import Sql
@@ -33,6 +34,20 @@ class Editor(Protocol):
 
     def names(self) -> set[str]:
         """Every table, view and index that exists."""
+
+    def users_tables(self) -> list[str]:
+        """Those beside the mirror that are not ours."""
+
+    def columns(self, table: str) -> list[str]: ...
+
+    def exclude_writers(self) -> None:
+        """Waits for each write that is under way, and makes later ones wait for this transaction."""
+
+    def indexes_deferred(self, table: str) -> AbstractContextManager[None]:
+        """For filling a table: its ordinary indexes are built at the end."""
+
+    def refusing(self, query: str, message: str) -> str:
+        """A query with the same columns that always fails with this message."""
 
     def initialise(self) -> None:
         """Prepares an empty database."""

@@ -56,8 +56,13 @@ class Postgres:
     @contextlib.contextmanager
     def write(self) -> Iterator[Sql]:
         with self._writing() as session:
-            schema.require_current(session)
+            schema.require_current(session, writing=True)
             yield session
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[PostgresEditor]:
+        with self._writing() as session:
+            yield PostgresEditor(session, self._schema)
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Sql]:
@@ -103,12 +108,16 @@ class Postgres:
                 """SELECT current_schema(), current_setting('synchronous_commit'),
                 current_setting('transaction_read_only')::boolean"""
             ).fetchall()
+            server = f"{connection.info.host}:{connection.info.port}, database {connection.info.dbname}"
         if read_only and access != "read":
             raise Misconfigured(f"{self.label} takes no writes. {READ_ONLY}")
         self._schema: str = schema_name or default or "public"
+        self.location = f"PostgreSQL at {server}, schema {self._schema}"
         # Local settings only, so that they hold behind a pooler too.
         self._settings = f"SET LOCAL search_path = {Identifier(self._schema).as_string()}; {OWN_SETTINGS}"
         self._durable = "; SET LOCAL synchronous_commit = on" if durability == "off" else ""
+        if access == "edit":
+            return
         with self.read() if access == "read" else self._writing() as sql:
             if access in ("create", "check"):  # two daemons may start on an empty database at once
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
@@ -125,7 +134,7 @@ class Postgres:
                 raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
             if access == "create":
                 migrate(PostgresEditor(sql, self._schema))
-            schema.require_current(sql)
+            schema.require_current(sql, writing=access == "write")
             if access in ("write", "create"):
                 catch_up_sequences(sql)
 

@@ -1,6 +1,9 @@
 """Changes to the schema on PostgreSQL, as an ordinary user."""
 
-from psycopg.sql import Identifier
+import contextlib
+from collections.abc import Iterator
+
+from psycopg.sql import Identifier, Literal
 
 from consumer.errors import Misconfigured
 from consumer.store import schema
@@ -28,11 +31,39 @@ CHECK_FUNCTION = """CREATE OR REPLACE FUNCTION witness_check(refusal text) RETUR
 class PostgresEditor:
     def __init__(self, sql: Sql, schema_name: str) -> None:
         self.sql, self._schema = sql, schema_name
-        sql.run(USUAL_SETTINGS)
+        sql.run(f"{USUAL_SETTINGS}; SET LOCAL statement_timeout = 0")  # an index is built in one statement
 
     def names(self) -> set[str]:
         query = "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = ?"
         return {name for (name,) in self.sql.rows(query, [self._schema])}
+
+    def users_tables(self) -> list[str]:
+        query = "SELECT tablename FROM pg_tables WHERE schemaname = ? AND NOT starts_with(tablename, 'witness_')"
+        return sorted(name for (name,) in self.sql.rows(query, [self._schema]))
+
+    def columns(self, table: str) -> list[str]:
+        query = "SELECT attname FROM pg_attribute WHERE attrelid = ?::regclass AND attnum > 0 AND NOT attisdropped"
+        return [name for (name,) in self.sql.rows(f"{query} ORDER BY attnum", [table])]
+
+    def exclude_writers(self) -> None:
+        """Every write reads this table first."""
+        self.sql.run("LOCK TABLE witness_schema")
+
+    @contextlib.contextmanager
+    def indexes_deferred(self, table: str) -> Iterator[None]:
+        indexes = self.sql.rows(
+            """SELECT indexrelid::regclass::text, pg_get_indexdef(indexrelid) FROM pg_index
+            WHERE indrelid = ?::regclass AND NOT indisprimary""",
+            [table],
+        )
+        for name, _ in indexes:
+            self.sql.run(f"DROP INDEX {name}")
+        yield
+        for _, statement in indexes:
+            self.sql.run(statement)
+
+    def refusing(self, query: str, message: str) -> str:
+        return f"SELECT * FROM ({query}) shown WHERE (SELECT witness_check({Literal(message).as_string()}))"
 
     def initialise(self) -> None:
         if self.sql.rows("SHOW server_encoding") != [("UTF8",)]:

@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import psycopg
+from psycopg.abc import Buffer
+from psycopg.adapt import Loader
 
 from consumer.model import Db, Indexing
-from consumer.store.database import Dialect, Lock, Ranking
+from consumer.store.database import Dialect, Lock, Ranking, u64
 from consumer.store.postgres import search
 from consumer.store.postgres.guard import handler_db, numbered
 from consumer.store.words import indexed_words
@@ -53,6 +55,11 @@ def lock_key(schema: str, lock: Lock) -> int:
     return int.from_bytes(digest) >> 1
 
 
+class U64Loader(Loader):
+    def load(self, data: Buffer) -> int | str:
+        return u64(int(bytes(data)))
+
+
 class Session:
     dialect = DIALECT
 
@@ -64,6 +71,15 @@ class Session:
 
     def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return self._connection.execute(numbered(statement), params).fetchall()
+
+    def scan(self, query: str) -> Iterator[tuple[Any, ...]]:
+        cursor = self._connection.cursor()
+        cursor.adapters.register_loader("numeric", U64Loader)
+        cursor.execute("SET LOCAL statement_timeout = 0")
+        described = cursor.execute(f"{query} LIMIT 0").description
+        with cursor.copy(f"COPY ({query}) TO STDOUT") as copy:
+            copy.set_types([column.type_code for column in described or ()])
+            yield from copy.rows()
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         if rows:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from consumer.base.privacy import unquoted
 from consumer.errors import ConsumerError, Misconfigured, Retryable
@@ -16,6 +17,9 @@ from consumer.store.database import UNFORESEEN, Lock, NoMirror, Sql
 from consumer.store.sqlite import erasure
 from consumer.store.sqlite.room import Room, transaction
 from consumer.store.sqlite.session import APPLICATION_ID, Session
+
+if TYPE_CHECKING:  # a reader needs no migration
+    from consumer.store.migrations.tables import Editor
 
 BUSY_SECONDS = 30
 QUIET_SECONDS = 2
@@ -36,6 +40,7 @@ class Sqlite:
 
     def __init__(self, path: str, access: Access) -> None:
         self.label, self._path, self._access = path, Path(path).resolve(), access
+        self.location = str(self._path)
         self._turn = threading.Lock()
         self._writer: Session | None = None
         self._room: Room | None = None
@@ -45,7 +50,7 @@ class Sqlite:
         try:
             self._path.stat()
         except FileNotFoundError:
-            if access != "create":
+            if access not in ("create", "edit"):
                 raise NoMirror(f"There is no mirror at {path} yet. Start one with `consumer run`.") from None
         except OSError as error:
             raise self._unusable(error.strerror) from None
@@ -54,16 +59,26 @@ class Sqlite:
                 self._prepare_file()
             self._file, self._written_at = self._path.stat(), time.monotonic()
             blank = self._is_blank()
-            if blank and access != "create":
+            if blank and access not in ("create", "edit"):
                 raise NoMirror(f"The mirror at {path} is empty. Start it with `consumer run`.")
         if access == "create":
-            self._migrate()
+            from consumer.store.migrations import migrate
+
+            with self.edit() as editor:
+                migrate(editor)
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Sql]:
         with self._writing() as connection:
-            schema.require_current(connection)
+            schema.require_current(connection, writing=True)
             yield connection
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator["Editor"]:
+        from consumer.store.sqlite.editor import SqliteEditor
+
+        with self._my_turn() as connection, transaction(connection):
+            yield SqliteEditor(connection)
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Sql]:
@@ -188,15 +203,9 @@ class Sqlite:
                 return True
             if sql.rows("PRAGMA application_id") != [(APPLICATION_ID,)]:
                 raise Misconfigured(f"{self.label} is another program's database. Give the mirror a file of its own.")
-            (schema.require_known if self._access == "create" else schema.require_current)(sql)
+            if self._access in ("read", "write"):
+                schema.require_current(sql, writing=self._access == "write")
         return False
-
-    def _migrate(self) -> None:
-        from consumer.store.migrations import migrate
-        from consumer.store.sqlite.editor import SqliteEditor
-
-        with self._my_turn() as connection, transaction(connection):
-            migrate(SqliteEditor(connection))
 
     def _set_lock(self, lock: Lock, operation: int) -> None:
         with self._turn if self._lock_file is None else contextlib.nullcontext():

@@ -1,5 +1,8 @@
 """Changes to the schema on SQLite."""
 
+import contextlib
+from collections.abc import Iterator
+
 from consumer.store.database import Sql
 from consumer.store.migrations.tables import Table
 from consumer.store.sqlite.session import APPLICATION_ID, Session
@@ -14,6 +17,33 @@ class SqliteEditor:
 
     def names(self) -> set[str]:
         return {name for (name,) in self.sql.rows("SELECT lower(name) FROM sqlite_master")}
+
+    def users_tables(self) -> list[str]:
+        return sorted(
+            name
+            for name in self._db.table_names()
+            if not name.startswith(("witness_", "sqlite_", "_sqlite_migrations"))
+        )
+
+    def columns(self, table: str) -> list[str]:
+        return [column.name for column in self._db.table(table).columns]
+
+    def exclude_writers(self) -> None:
+        """A write transaction already holds the whole file."""
+
+    @contextlib.contextmanager
+    def indexes_deferred(self, table: str) -> Iterator[None]:
+        query = "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = ? AND sql IS NOT NULL"
+        indexes = self.sql.rows(query, [table])
+        for name, _ in indexes:
+            self._db.execute(f"DROP INDEX {name}")
+        yield
+        for _, statement in indexes:
+            self._db.execute(statement)
+
+    def refusing(self, query: str, message: str) -> str:
+        """Only a trigger may RAISE, but the error for a bad JSON path quotes it."""
+        return f"SELECT * FROM ({query}) WHERE json_extract('{{}}', {self._db.quote(message)})"
 
     def initialise(self) -> None:
         self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")

@@ -65,6 +65,9 @@ class Session:
     def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         return self._execute(statement, params).fetchall()
 
+    def scan(self, query: str) -> Iterator[tuple[Any, ...]]:
+        return self.db.execute(query)
+
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         """OR FAIL, or SQLite would copy each page that it changes, to be able to undo this one statement."""
         for part in statement_parts(rows):
