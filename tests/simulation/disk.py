@@ -13,6 +13,7 @@ TABLES = """
 CREATE TABLE copied (stream, record_id, record, PRIMARY KEY (stream, record_id));
 CREATE TABLE counted (stream, event_id, kind, record_id, times, PRIMARY KEY (stream, event_id));
 CREATE TABLE oracle_scanned (stream PRIMARY KEY, witness);
+CREATE TABLE oracle_unhandled (event_id PRIMARY KEY);
 CREATE TABLE oracle_deleted (record_id PRIMARY KEY);
 CREATE TABLE oracle_displaced (stream, record_id, record);
 """

@@ -50,6 +50,8 @@ class Oracle:
         self._check_verified_at(now)
         if now.scan or now.handler != was.handler:
             self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
+        if not now.handler:
+            self._disk.rows("INSERT OR IGNORE INTO oracle_unhandled SELECT event_id FROM witness_seen")
         self._disk.rows("REPLACE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'")
         if losses and now.scan and not was.scan:
             losses.reconcile_begins()

@@ -74,9 +74,12 @@ class SteamCallWorld(World):
         return 0
 
     def event_ids_since(self, witness):
+        """Without repeats of those that the mirror had applied by then with no handler: it got them as a backfill."""
         cursors = [self.steamcall.cursor(position) for position in range(self.steamcall.tip + 1)]
         position = max(number for number, cursor in enumerate(cursors) if json.dumps(cursor)[1:-1] in witness)
-        return [event.id for event in self.steamcall.history.events[position:]]
+        ids = [event.id for event in self.steamcall.history.events]
+        unhandled = {event_id for (event_id,) in self.disk.rows("SELECT event_id FROM oracle_unhandled")}
+        return set(ids[position:]) - unhandled.intersection(ids[:position])
 
     def in_step(self):
         return not self.describe()
