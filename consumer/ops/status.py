@@ -11,11 +11,12 @@ from consumer.sources import registry
 from consumer.store import database_of, streams
 from consumer.store.database import NoMirror, Sql
 from consumer.store.sqlite import late_reports
-from consumer.store.streams import Progress, Report
+from consumer.store.streams import Progress, Report, StreamRow
 
 if TYPE_CHECKING:  # a reader needs no config
     from consumer.config import Config
 
+SILENT_MILLIS = 10_000  # two heartbeats
 SILENT = (
     "Its worker has stopped reporting. It was killed or frozen, or it cannot write to the destination. "
     "Next: read the worker's log or its page, which name the cause."
@@ -55,8 +56,9 @@ def status(name: str, source: str, report: Report, progress: Progress) -> dict[s
 
 def stored_statuses(sql: Sql, now_millis: int, late: Mapping[str, Report] = {}) -> dict[str, dict[str, Any]]:
     """A report counts only while its writer's heartbeat does. `late` has newer ones, which could not be stored."""
-    found = {}
-    for name, row in streams.every(sql, now_millis).items():
+    found, rows = {}, streams.every(sql, now_millis)
+    late = {**locked_out(sql, rows.values(), now_millis), **late}
+    for name, row in rows.items():
         report = row.report
         if row.owner and row.owner in late and not row.halted:
             report = late[row.owner]
@@ -65,6 +67,20 @@ def stored_statuses(sql: Sql, now_millis: int, late: Mapping[str, Report] = {}) 
             report = Report(row.state, message=SILENT if silent else None, verified_millis=report.verified_millis)
         found[name] = status(name, row.source, report, row.progress)
     return found
+
+
+def locked_out(sql: Sql, rows: Iterable[StreamRow], now_millis: int) -> dict[str, Report]:
+    """By owner, what the writers would report that are alive, and silent because their table is locked."""
+    silent = [row for row in rows if row.owner and now_millis - (row.heartbeat_millis or 0) > SILENT_MILLIS]
+    if not (silent and sql.dialect.table_lockers and (lockers := sql.rows(sql.dialect.table_lockers))):
+        return {}
+    said = f"Process {lockers[0][0]} of the database holds a lock on the mirror. Next: end its transaction."
+    alive = sql.taken([row.lock for row in silent])
+    return {
+        row.owner: Report(State.RETRYING, message=said, verified_millis=row.report.verified_millis)
+        for row in silent
+        if row.owner and row.lock in alive and row.report.state != State.BLOCKED
+    }
 
 
 def statuses(config: "Config") -> Statuses:

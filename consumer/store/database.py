@@ -41,6 +41,7 @@ class Dialect(NamedTuple):
     guard: str  # {tables} and a WHERE that raises {refusal} unless it is NULL, after the query's filters on streams
     skip_locked: str
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
+    table_lockers: str | None = None  # a query for the processes whose lock on `witness_streams` keeps writers out
 
 
 class Ranking(NamedTuple):
@@ -124,7 +125,7 @@ class Database(Protocol):
         """A write that may change the schema, whatever its version and whether or not the mirror has moved."""
 
     def read(self) -> AbstractContextManager[Sql]:
-        """One snapshot. It never waits for a writer."""
+        """One snapshot. It never waits for a writer, and only so long for a lock on a table."""
 
     def try_lock(self, lock: Lock) -> bool:
         """True if this process now holds it, or did already. It dies with the process."""

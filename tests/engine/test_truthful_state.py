@@ -4,6 +4,7 @@ import re
 import time
 from functools import partial
 
+import psycopg
 import pytest
 
 from tests.engine.support import Gate, following, loaded, set_skew
@@ -13,6 +14,10 @@ hasty = partial(
     exec,
     "from consumer.app import stalls; from consumer.engine import leases;"
     "leases.HEARTBEAT_SECONDS = 0.5; stalls.WRITE_SECONDS = 2",
+)
+impatient = partial(
+    exec,
+    "from consumer.store.postgres import database; database.LOCK_LIMIT = database.LOCK_LIMIT.replace('10s', '100ms')",
 )
 HANGS = """
 import os, time
@@ -74,6 +79,22 @@ def test_what_a_killed_worker_said_of_a_locked_mirror_lapses(world):
     assert (world.folder / "mirror.db-late").stat().st_mode & 0o777 == 0o600
     [later] = world.run("status", "--json", before=set_skew(world, 30)).json()["streams"]
     assert later["state"] == "stopped"
+
+
+@pytest.mark.postgres
+def test_status_names_a_lock_on_the_table_and_does_not_wait_for_ever(world):
+    def status_later():
+        return world.run("status", "--json", before=set_skew(world, 30)).json()["streams"][0]
+
+    loaded(world)
+    following(world)
+    assert status_later()["state"] == "stopped"
+    with psycopg.connect(world.destination.url) as other:
+        other.execute(f"LOCK TABLE {world.destination.schema}.witness_streams IN EXCLUSIVE MODE")
+        status = status_later()
+        assert status["state"] == "retrying" and f"Process {other.info.backend_pid} " in status["message"]
+        other.execute(f"LOCK TABLE {world.destination.schema}.witness_schema")
+        assert "holds a lock on the mirror" in world.run("status", code=1, before=impatient).err
 
 
 @pytest.mark.both

@@ -28,6 +28,7 @@ CONNECTION_DEFAULTS: dict[str, Any] = {
 SESSION_SETTINGS = """SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
     ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'),
     ('idle_session_timeout', '0')) wanted (name, value) USING (name)"""
+LOCK_LIMIT = "SET LOCAL lock_timeout = '10s'"
 SCHEMA_LOCK = Lock(0, 0)
 
 Connection = psycopg.Connection[tuple[Any, ...]]
@@ -66,7 +67,8 @@ class Postgres:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[Sql]:
-        with self._transaction(f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {self._settings}") as session:
+        begin = f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {LOCK_LIMIT}"
+        with self._transaction(f"{begin}; {self._settings}") as session:
             yield session
         if self._locks_in_doubt:
             with self._lock_turn:
@@ -139,7 +141,7 @@ class Postgres:
                 catch_up_sequences(sql)
 
     def _writing(self) -> contextlib.AbstractContextManager[Session]:
-        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s'; {SILENCE_LIMIT}"
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {LOCK_LIMIT}; {SILENCE_LIMIT}"
         return self._transaction(f"{begin}; {self._settings}{self._durable}")
 
     @contextlib.contextmanager

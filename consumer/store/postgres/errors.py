@@ -50,6 +50,8 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
     said, refused = f"{label_of(parameters)}: {cause}.", Retryable if opened else Misconfigured
     if isinstance(error, errors.ReadOnlySqlTransaction):
         return refused(f"{said} {READ_ONLY}")
+    if isinstance(error, errors.LockNotAvailable):
+        return Retryable(f"{said} Another session holds a lock on the mirror. Look for it in pg_stat_activity.")
     if isinstance(error, errors.InsufficientPrivilege):
         return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
     if isinstance(error, errors.DependentObjectsStillExist):

@@ -46,6 +46,9 @@ DIALECT = Dialect(
     guard="""{tables} CROSS JOIN LATERAL unnest(array_append('{{}}', {refusal})) refusal
         WHERE witness_check(refusal) AND (r.stream_id > 0 OR s.id < 0)""",
     skip_locked="FOR UPDATE SKIP LOCKED",
+    table_lockers="""SELECT pid FROM pg_locks WHERE relation = 'witness_streams'::regclass AND granted
+        AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock')
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())""",
 )
 
 
