@@ -18,7 +18,7 @@ from consumer.config import Config
 from consumer.engine.jobs.diagnose import diagnosis
 from consumer.errors import exit_code_of
 from consumer.ops.worker import tally
-from consumer.reasons import STATES
+from consumer.reasons import STATES, State
 
 
 @click.command()
@@ -44,7 +44,7 @@ def diagnose(name: str, path: Path, as_json: bool) -> None:
 def diagnose_many(config: Config, pattern: str, as_json: bool) -> NoReturn:
     outcome = many.on_each(config, selected(config.streams, pattern), diagnosis, "Diagnosing")
     found = sorted(outcome.done.values(), key=lambda it: (STATES.index(it["state"]), it["stream"]))
-    states, halts = tally(it["state"] for it in found), [it["reason"] for it in found if it["state"] == "halted"]
+    states, halts = tally(it["state"] for it in found), [it["reason"] for it in found if it["state"] == State.HALTED]
     steps = [it["next"] for it in found if it["next"]]
     resumable = len(halts) > 1 and all(step.startswith("run `consumer resume") for step in steps[: len(halts)])
     step = f"run {command('resume', pattern)}" if resumable else bulk_step(pattern, halts) or next(iter(steps), None)

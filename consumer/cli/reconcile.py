@@ -20,6 +20,7 @@ from consumer.engine.jobs.findings import KINDS
 from consumer.engine.stream import Stream
 from consumer.errors import Misconfigured
 from consumer.ops.status import statuses
+from consumer.reasons import State
 from consumer.store import Access
 
 EVIDENCE_BYTES_MAX = 2048
@@ -59,7 +60,7 @@ def reconcile(
     if is_glob(pattern):
         names = selected(config.streams, name) if name else list(config.streams)
         if all_halted:
-            halted = [it["name"] for it in statuses(config).configured if it["state"] == "halted"]
+            halted = [it["name"] for it in statuses(config).configured if it["state"] == State.HALTED]
             if not (names := sorted(matching(halted, pattern))):
                 return print_json({"streams": []}) if as_json else say("No stream is halted.")
         outcome = many.on_each(config, names, job, label, access=access)

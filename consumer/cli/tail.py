@@ -14,6 +14,7 @@ from consumer.base.text import printable
 from consumer.cli.jobs import open_destination, stored_row
 from consumer.cli.options import config_option, stream_argument
 from consumer.errors import Retryable, exit_code_of
+from consumer.reasons import State
 from consumer.store import changes, schema, streams
 from consumer.store.changes import Applied
 from consumer.store.streams import StreamRow
@@ -21,7 +22,7 @@ from consumer.store.streams import StreamRow
 PAGE_ENTRIES = 2000
 POLL_SECONDS = 0.1
 RETRY_SECONDS = 1
-STANDING_STILL = ("halted", "blocked", "stopped")
+STANDING_STILL = (State.HALTED, State.BLOCKED, State.STOPPED)
 
 
 @click.command()
