@@ -8,6 +8,7 @@ from importlib import import_module
 import click
 import pytest
 
+from consumer.base import hints
 from consumer.cli import COMMANDS
 from tests.commands.support import APPLY, blocks, exported, halted, sections, webhook
 from tests.groups.support import DISCOVER, grouped
@@ -35,7 +36,8 @@ def test_a_section_lists_exactly_its_command_s_options(name):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_help_has_an_example_that_parses(name):
+def test_each_help_has_an_example_that_parses(name, monkeypatch):
+    monkeypatch.setattr(hints, "_config", None)  # parsing --config sets it for the whole process
     command = command_named(name)
     example = re.search(
         rf"Example: consumer {name}\b(.*)", command.get_help(click.Context(command, max_content_width=200))
