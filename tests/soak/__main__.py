@@ -1,4 +1,4 @@
-"""One long-lived daemon under writes, faults, restores and reconciles: python -m tests.soak [--minutes N]"""
+"""One long-lived daemon with a webhook, a sink and a group, under writes, faults, restores and reconciles."""
 
 import argparse
 import contextlib
@@ -19,8 +19,8 @@ options = parser.parse_args()
 with (
     tempfile.TemporaryDirectory(prefix="witness-soak-") as folder,
     contextlib.closing(World(Path(folder), SqliteFile(Path(folder)))) as world,
+    Soak(world, options.seed) as soak,
 ):
-    soak = Soak(world, options.seed)
     samples = soak.run(options.minutes * 60)
     world.processes.clear()  # all have ended, and their logs are of use only after a failure
 print(", ".join(f"{count:,} {what}" for what, count in soak.counts.items()))

@@ -1,14 +1,18 @@
-"""The soak's rounds. The number of records stays the same, so nothing in the worker has cause to grow."""
+"""The soak's rounds. The number of records stays the same, so only the marks of removals have cause to grow."""
 
+import contextlib
 import random
 import time
 from collections import Counter
 
+from tests.effects.support import Hook
 from tests.engine.support import at_rest, in_millis, reconcile
-from tests.soak.gauges import sample
-from tests.support import eventually
+from tests.groups.support import agent, discover, grouped, member
+from tests.sinks.support import Redis
+from tests.soak.gauges import MARKS_BYTES, sample
 
 RECORDS = 2000
+MEMBERS = 3  # of the group, which gains one in each of the first rounds
 TICKS_A_ROUND = 150
 TICK_SECONDS = 0.05
 PATIENCE_SECONDS = 90
@@ -26,21 +30,36 @@ FAULTS = [
 ]
 
 
-class Soak:
+class Soak(contextlib.ExitStack):
     def __init__(self, world, seed):
+        super().__init__()
         self.world, self.source, self.chance = world, world.source, random.Random(seed)
         self.ids = self.source.write(RECORDS, "creates")
         self.counts, self.samples = Counter(), []
         del world.stream["poll_seconds"], world.stream["commit_seconds"]
+        grouped(world)
+        world.config["streams"]["cache"] = world.stream
+        self.members, self.marks_bytes = {}, 0
+        self.hook = self.enter_context(contextlib.closing(Hook(world)))
+        self.redis = self.enter_context(contextlib.closing(Redis(world.folder)))
+        world.config["sinks"] = {"redis": {"url": self.redis.url}}
         self.daemon = world.start()
 
     def run(self, seconds):
         deadline = time.monotonic() + seconds
         self.settle()
         while time.monotonic() < deadline:
+            if (number := len(self.members)) < MEMBERS:
+                self.members[member(number)] = agent(self.world, f"clerk-{number}")
+                discover(self.world)
             backup, ids = self.world.qilbee.backup(), list(self.ids)
-            for _ in range(TICKS_A_ROUND):
+            crash = self.chance.randrange(2 * TICKS_A_ROUND)
+            for number in range(TICKS_A_ROUND):
                 self.tick()
+                if number == crash:
+                    self.redis.close()
+                    self.redis.start()  # empty
+                    self.counts["Redis restarts"] += 1
             self.settle()
             self.counts["rounds"] += 1
             if self.counts["rounds"] % 2 == 0:
@@ -48,7 +67,9 @@ class Soak:
                 self.ids = ids
             elif self.counts["rounds"] % 3 == 0:
                 self.repair()  # of a stream that is sound, and that the daemon must hand over
-        self.world.run("verify", "cache")
+        for name in self.sources():
+            self.world.run("verify", name)
+            self.world.run("verify", name, "--sink", "redis")
         assert self.daemon.stop().code == 0
         return self.samples
 
@@ -60,29 +81,62 @@ class Soak:
         self.ids += source.write(1, "creates")
         source.derive(self.ids[-1:], valid_until_millis=in_millis(1))
         source.review(chance.choice(self.ids), chance.choice(["approved", "rejected"]))
-        self.counts["events"] += source.tip - tip
+        other = chance.choice(list(self.members.values()))
+        other.update(chance.choice(list(other.visible())), f"word{chance.randrange(5000)}")
+        self.counts["events"] += source.tip - tip + 1
         if chance.random() < 0.05:
             self.world.faults.add(chance.choice(ROUTES), **chance.choice(FAULTS))
             self.counts["faults"] += 1
         if chance.random() < 0.01:
             self.world.server.drop_connections()
+        if chance.random() < 0.01:
+            self.hook.fail(chance.choice([429, 500, 503]))
+            self.counts["receiver outages"] += 1
+        elif chance.random() < 0.2:
+            self.hook.recover()
         if chance.random() < 0.1:
             self.world.get(chance.choice(["/metrics", "/livez", "/status", "/"]))
-        self.samples.append(sample(self.daemon.pid, self.world.destination.path))
+        self.samples.append(sample(self.daemon.pid, self.world.destination.path, self.marks_bytes))
         time.sleep(TICK_SECONDS)
 
+    def sources(self):
+        return {"cache": self.source} | self.members
+
     def settle(self):
+        """Every copy must come to equal the source."""
         self.world.faults.clear()
-        eventually(lambda: self.world.state() == ("following", None) and at_rest(self.world), PATIENCE_SECONDS, 0.2)
+        self.hook.recover()
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while behind := list(self.behind()):
+            assert time.monotonic() < deadline, f"Still unlike the source: {', '.join(behind)}."
+            time.sleep(0.2)
+        self.counts["messages"] += len(self.hook.messages)
+        del self.hook.messages[:], self.hook.requests[:]
+        [(self.marks_bytes,)] = self.world.rows(MARKS_BYTES)
+
+    def behind(self):
+        for name, source in self.sources().items():
+            records = source.visible()
+            checks = {
+                "state": self.world.state(name) == ("following", None) and (name != "cache" or at_rest(self.world)),
+                "mirror": self.world.mirror(name) == records,
+                "receiver": self.hook.equals(source, name),
+                "sink": self.redis.records(name) == records and self.redis.status(name).get("verified_at"),
+            }
+            yield from (f"{name}'s {what}" for what, right in checks.items() if not right)
 
     def restore(self, backup):
         self.world.restore(backup, keep_checkpoints=self.chance.random() < 0.5)
-        self.world.until_state("halted", "history_incompatible", seconds=PATIENCE_SECONDS)
+        for name in self.sources():
+            self.world.until_state("halted", "history_incompatible", name, PATIENCE_SECONDS)
+        evidence = f"restore {self.counts['restores']}"
+        self.world.run("reconcile", "support.*", "--all-halted", "--apply", "--evidence", evidence)
         self.counts["restores"] += 1
         self.repair()
 
     def repair(self):
         reconcile(self.world)
-        self.world.run("history", "cache", "--export", f"lost-{self.counts['reconciles']}.jsonl", "--prune")
+        for name in self.sources():
+            self.world.run("history", name, "--export", f"lost-{name}-{self.counts['reconciles']}.jsonl", "--prune")
         self.counts["reconciles"] += 1
         self.settle()
