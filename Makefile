@@ -25,7 +25,7 @@ simulate: .venv/installed-dev
 	$(BIN)/python -m tests.simulation $(ARGS)
 
 mutate: .venv/installed-dev
-	$(BIN)/python -m tests.simulation.mutations $(ARGS)
+	$(BIN)/python -m tests.simulation.mutate $(ARGS)
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)

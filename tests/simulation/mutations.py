@@ -1,134 +1,114 @@
 # ruff: noqa: E501
-"""python -m tests.simulation.mutations [WORD ...] breaks each rule in a copy of the code, and names what catches it."""
+"""The rules that `make mutate` breaks."""
 
-import os
-import re
-import shutil
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-ROOT = Path(__file__).parents[2]
-SEEDS = 120
-TESTS = [
-    f"tests/engine/test_{name}.py"
-    for name in (
-        "second_reads",
-        "protocol",
-        "guest",
-        "pacing",
-        "busy",
-        "pacing",
-        "scan",
-        "hidden_restores",
-        "following",
-        "clock",
-    )
-]
-TESTS += ["tests/commands/test_kills.py", "tests/commands/test_reconcile.py", "tests/losses"]
-TESTS += ["tests/sinks", "tests/effects"]
 PLAN, SINK = "delivery/plan.py", "delivery/sinks/target.py"
 FEED, SETTLE, SOURCE = (f"sources/qilbeedb/{name}.py" for name in ("feed", "settle", "source"))
+WRITER, ERASURE = "store/writer.py", "store/sqlite/erasure.py"
+PUT_BACK, PUT_BACK_JOB = "sources/qilbeedb/put_back.py", "engine/jobs/put_back.py"
+DELIVERIES, HANDOVER, REFRESHES = (f"sources/steamcall/{name}.py" for name in ("deliveries", "handover", "refreshes"))
 
-# The rule, then the file, the text and its replacement that break it.
+# The rule; the file, the text and its replacement that break it; and part of the name of the test that should notice.
+# With no name, that is left to the simulation.
 MUTATIONS = {
-    "the witness covers what was read": (FEED, "Position(applied, pages[-1].horizon or applied)", "Position(applied, applied)"),
-    "a diagnose follows each page's reads": (FEED, "await self._diagnose([call for page in pages for call in page.calls])", "self._horizon.tip"),
-    "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:"),
-    "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass"),
-    "a reopened connection discards": ("sources/qilbeedb/horizon.py", "if response.reopened_at > asked_at:", "if False:"),
-    "a late diagnose discards": ("sources/qilbeedb/horizon.py", "if waited > LATE", "if False and waited > LATE"),
-    "a proxy's 503 discards": ("sources/qilbeedb/horizon.py", "if api.unavailable_at > asked_at:", "if False:"),
-    "a scan leaves the lock free": ("sources/qilbeedb/budget.py", "response.answered_at + response.seconds - self.round_trip", "0"),
-    "a peer that closes connections makes progress": ("sources/qilbeedb/horizon.py", "if was_strict and gap", "if gap"),
-    "only an explained read is settled": (SETTLE, "explained = record is not None and record.revision == change.revision", "explained = True"),
-    "a second read waits for the horizon": ("store/records.py", "[self.stream_id, position - SIGN, limit]", "[self.stream_id, SIGN - 1, limit]"),
-    "a second read that differs is a new read": (SETTLE, "if agrees and note == asked_for:", "if True:"),
-    "a lower revision halts": (SETTLE, "return record.revision < last or rewritten", "return rewritten"),
-    "a rewritten revision halts": (SETTLE, "return record.revision < last or rewritten", "return record.revision < last"),
-    "a record alive after a null halts": (SETTLE, "return record.revision <= last and not (own or inherited)", "return False"),
-    "expiry can explain a null": (SETTLE, " and not (own or inherited)", ""),
-    "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as=Reason.PROTOCOL_VIOLATION,', 'halt_as=Reason.HISTORY_INCOMPATIBLE, patience=1,'),
-    "a read older than its event discards": (SETTLE, "if record and record.revision < change.revision:", "if False:"),
-    "a settled row never goes back": (SETTLE, "elif known and not note and self._revisions.get(key, -1) >= change.revision:", "elif False:"),
-    "an earlier read never overwrites a later one": ("sources/qilbeedb/plan.py", "all(call.answer for call in stale)", "True"),
-    "an unknown kind is read and taken": (SETTLE, "change.record_id, change.kind in KNOWN", "change.record_id, True"),
-    "the checkpoint never passes applied": (SOURCE, "applied := Position.of(point.witness).applied", "applied := Position.of(point.witness).horizon"),
-    "the key is a digest of the whole command": ("sources/qilbeedb/client.py", "msgspec.json.encode(command)).hexdigest()", "msgspec.json.encode(cursor)).hexdigest()"),
-    "an expired row leaves the view": ("store/schema.py", "r.expires_at_millis IS NULL OR", "1 = 1 OR"),
-    "an expired row is read, then removed": (FEED, "dict.fromkeys(due.expired) | from_notes(due.notes)", "from_notes(due.notes)"),
-    "a derived row needs its sources": ("store/derived.py", "if not all(intact):", "if False:"),
-    "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:"),
-    "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:"),
-    "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency or 1)', '"batch", 8)'),
-    "a busy server gets one read at a time": ("sources/qilbeedb/pacer.py", "elif response.status in BUSY:", "elif False:"),
-    "commits keep their distance": ("engine/stream.py", "self.pace.trying()", "pass"),
-    "verified_at waits for the tip to be applied": ("sources/freshness.py", " and self._tips[0][0] <= position", ""),
-    "idle polls are shared out": ("sources/qilbeedb/budget.py", "if turn > now:", "if False:"),
-    "a scan compares content": ("engine/merge.py", "same_content(text, wanted.json)", "f'\"revision\":{wanted.revision},' in text"),
-    "the feed is replayed from the scan's first tip": (SOURCE, "Position(position.applied, horizon.tip)", "Position(horizon.tip, horizon.tip)"),
-    "a scan's horizon moves with each page": (SOURCE, "Position(position.applied, horizon.tip)", "position"),
-    "a scan resumes": ("engine/load.py", "stored.resume if stored else None", "None"),
-    "a scan's derived rule waits for its end": ("store/transaction.py", "if not self.progress.scan:\n            self.enforce_derived", "if True:\n            self.enforce_derived"),
-    "a scan's derived rule runs": ("engine/load.py", "ids=ids))", "ids=[]))"),
-    "a load's rows show only when it ends": ("store/schema.py", "s.loaded = 1 AND", "1 = 1 AND"),
-    "a verify follows each scan": (SOURCE, "scan_needs_verify = True", "scan_needs_verify = False"),
-    "verify waits for the writer": ("engine/jobs/verify.py", "        stream = self._stream\n", "        return True\n        stream = self._stream\n"),
-    "reconcile keeps lost rows": ("engine/load.py", "transaction.keep(judged.kept)", "pass"),
-    "a loss is told by its digest, not its revision": ("sources/qilbeedb/causes.py", "    return not same", "    return not own"),
-    "a loss is no conflict": ("sources/qilbeedb/causes.py", "if last and not before_fork(last, ours.revision", "if last and before_fork(last, ours.revision"),
-    "put-back overwrites no later write": ("sources/qilbeedb/put_back.py", "        if self._has_changed(task, target):", "        if False:"),
-    "put-back's keys are the same each time": ("sources/qilbeedb/commands.py", 'f"put-back:{named}"', 'f"put-back:{named}:{id(stored)}"'),
-    "reconcile stores its command first": ("engine/jobs/reconcile.py", "await stream.write(partial(Transaction.update_scan, command=command))", "pass"),
-    "reconcile forgets unsettled reads": ("engine/jobs/reconcile.py", 'transaction.records.clear("witness_unsettled")', "pass"),
-    "reconcile sends everything after our own loss": (PLAN, 'repair if repair and repair.detail["full"] else None', "None"),
-    "a sequence comes from the source's clock": (PLAN, "self._source_millis * 1000", "self._now_millis * 1000"),
-    "a changed message takes a higher sequence": (PLAN, "sent == Sent(previous, replace(end, sequence=sent.end.sequence), count)", "count"),
-    "a full notice waits for every record": (PLAN, "if self._add_records(position, log.END):", "if self._add_records(position, log.END) or True:"),
-    "a receiver that is out of step gets a full epoch": ("delivery/turn.py", 'full_due="out_of_step", retry=retry', "point=replace(state.point, sequence=error.sequence)"),
-    "an idle sink is compared": ("delivery/turn.py", "self._state.point.sequence not in (None, position)", "False"),
-    "a sink's write follows what it holds": (SINK, "if not accepts(held, message):", "if False:"),
-    "a full epoch's first write is fenced": ("delivery/target.py", "stored < message.sequence and ", ""),
-    "a sink is swept": (SINK, 'if message.notice.get("full"):', "if False:"),
-    "a refill takes verified_at away": (SINK, "report_to(sink, SinkStatus(stream, held, REFILLING))", "pass"),
-    "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:"),
-    "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False"),
-    "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,"),
-    "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:"),
-    "a new handler gets the whole mirror": ("store/transaction.py", "if now.records or left_at else None", "if False else None"),
+    "the witness covers what was read": (FEED, "Position(applied, pages[-1].horizon or applied)", "Position(applied, applied)", "witness_covers_a_read"),
+    "a diagnose follows each page's reads": (FEED, "await self._diagnose([call for page in pages for call in page.calls])", "self._horizon.tip", "diagnose_follows_each_pages"),
+    "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:", "restore_that_lost_only_what"),
+    "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass", "page_is_checked_whole"),
+    "a reopened connection discards": ("sources/qilbeedb/horizon.py", "if response.reopened_at > asked_at:", "if False:", "on_a_reopened_connection"),
+    "a late diagnose discards": ("sources/qilbeedb/horizon.py", "if waited > LATE", "if False and waited > LATE", "comes_seconds_late"),
+    "a proxy's 503 discards": ("sources/qilbeedb/horizon.py", "if api.unavailable_at > asked_at:", "if False:", "503_between_a_read"),
+    "a scan leaves the lock free": ("sources/qilbeedb/budget.py", "response.answered_at + response.seconds - self.round_trip", "0", "lock_free_half"),
+    "a peer that closes connections makes progress": ("sources/qilbeedb/horizon.py", "if was_strict and gap", "if gap", "closes_every_connection"),
+    "only an explained read is settled": (SETTLE, "explained = record is not None and record.revision == change.revision", "explained = True", "its_event_explains"),
+    "a second read waits for the horizon": ("store/records.py", "[self.stream_id, position - SIGN, limit]", "[self.stream_id, SIGN - 1, limit]", "second_read_waits_until"),
+    "a second read that differs is a new read": (SETTLE, "if agrees and note == asked_for:", "if True:", "shows_something_new"),
+    "a lower revision halts": (SETTLE, "return record.revision < last or rewritten", "return rewritten", "second_read_that_goes_back"),
+    "a rewritten revision halts": (SETTLE, "return record.revision < last or rewritten", "return record.revision < last", "second_read_that_goes_back"),
+    "a record alive after a null halts": (SETTLE, "return record.revision <= last and not (own or inherited)", "return False", "second_read_that_goes_back"),
+    "expiry can explain a null": (SETTLE, " and not (own or inherited)", "", "steps_back_over_an_expiry"),
+    "only stored cursors decide a halt": ("sources/qilbeedb/horizon.py", 'halt_as=Reason.PROTOCOL_VIOLATION,', 'halt_as=Reason.HISTORY_INCOMPATIBLE, patience=1,', "keeps_refusing_what_diagnose"),
+    "a read older than its event discards": (SETTLE, "if record and record.revision < change.revision:", "if False:", "read_older_than_its_event"),
+    "a settled row never goes back": (SETTLE, "elif known and not note and self._revisions.get(key, -1) >= change.revision:", "elif False:", "row_never_goes_back"),
+    "an earlier read never overwrites a later one": ("sources/qilbeedb/plan.py", "all(call.answer for call in stale)", "True", "never_in_flight_together"),
+    "an unknown kind is read and taken": (SETTLE, "change.record_id, change.kind in KNOWN", "change.record_id, True", "unknown_kind_of_change"),
+    "the checkpoint never passes applied": (SOURCE, "applied := Position.of(point.witness).applied", "applied := Position.of(point.witness).horizon", "never_passes_what_is_durable"),
+    "the key is a digest of the whole command": ("sources/qilbeedb/client.py", "msgspec.json.encode(command)).hexdigest()", "msgspec.json.encode(cursor)).hexdigest()", "never_share_an_idempotency_key"),
+    "an expired row leaves the view": ("store/schema.py", "r.expires_at_millis IS NULL OR", "1 = 1 OR", "leaves_the_view_at_once"),
+    "an expired row is read, then removed": (FEED, "dict.fromkeys(due.expired) | from_notes(due.notes)", "from_notes(due.notes)", "leaves_the_view_at_once"),
+    "a derived row needs its sources": ("store/derived.py", "if not all(intact):", "if False:", "when_an_ancestor_moves"),
+    "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:", "when_an_ancestor_moves"),
+    "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:", "own_or_inherited_time"),
+    "one batch read is in flight": ("sources/qilbeedb/api.py", '"batch", read_concurrency or 1)', '"batch", 8)', "batch_reads_allowed"),
+    "a busy server gets one read at a time": ("sources/qilbeedb/pacer.py", "elif response.status in BUSY:", "elif False:", "busy_answer_brings_one_read"),
+    "commits keep their distance": ("engine/stream.py", "self.pace.trying()", "pass", ""),
+    "verified_at waits for the tip to be applied": ("sources/freshness.py", " and self._tips[0][0] <= position", "", "until_its_tip_is_applied"),
+    "idle polls are shared out": ("sources/qilbeedb/budget.py", "if turn > now:", "if False:", "idle_polls_are_limited"),
+    "a scan compares content": ("engine/merge.py", "same_content(text, wanted.json)", "f'\"revision\":{wanted.revision},' in text", "one_revision_names_two_bodies"),
+    "the feed is replayed from the scan's first tip": (SOURCE, "Position(position.applied, horizon.tip)", "Position(horizon.tip, horizon.tip)", "killed_at_80_percent"),
+    "a scan's horizon moves with each page": (SOURCE, "Position(position.applied, horizon.tip)", "position", "restore_in_the_middle_of_a_load"),
+    "a scan resumes": ("engine/load.py", "stored.resume if stored else None", "None", "killed_at_80_percent"),
+    "a scan's derived rule waits for its end": ("store/transaction.py", "if not self.progress.scan:\n            self.enforce_derived", "if True:\n            self.enforce_derived", "listed_before_its_source"),
+    "a scan's derived rule runs": ("engine/load.py", "ids=ids))", "ids=[]))", "source_changes_before_that_is_listed"),
+    "a load's rows show only when it ends": ("store/schema.py", "s.loaded = 1 AND", "1 = 1 AND", "killed_at_80_percent"),
+    "a verify follows each scan": (SOURCE, "scan_needs_verify = True", "scan_needs_verify = False", "still_owed_after_a_kill"),
+    "verify waits for the writer": ("engine/jobs/verify.py", "        stream = self._stream\n", "        return True\n        stream = self._stream\n", "writes_in_flight_raise_no_alarm"),
+    "reconcile keeps lost rows": ("engine/load.py", "transaction.keep(judged.kept)", "pass", "each_kept_row_has_its_cause"),
+    "a loss is told by its digest, not its revision": ("sources/qilbeedb/causes.py", "    return not same", "    return not own", "test_a_row("),
+    "a loss is no conflict": ("sources/qilbeedb/causes.py", "if last and not before_fork(last, ours.revision", "if last and before_fork(last, ours.revision", "test_a_row("),
+    "put-back overwrites no later write": ("sources/qilbeedb/put_back.py", "        if self._has_changed(task, target):", "        if False:", "never_overwrites_revives"),
+    "put-back's keys are the same each time": ("sources/qilbeedb/commands.py", 'f"put-back:{named}"', 'f"put-back:{named}:{id(stored)}"', "exactly_once_through_a_kill"),
+    "reconcile stores its command first": ("engine/jobs/reconcile.py", "await stream.write(partial(Transaction.update_scan, command=command))", "pass", "kill_around_the_recovery_request"),
+    "reconcile forgets unsettled reads": ("engine/jobs/reconcile.py", 'transaction.records.clear("witness_unsettled")', "pass", "second_read_that_goes_back"),
+    "reconcile sends everything after our own loss": (PLAN, 'repair if repair and repair.detail["full"] else None', "None", ""),
+    "a sequence comes from the source's clock": (PLAN, "self._source_millis * 1000", "self._now_millis * 1000", "does_not_hide_a_rebuild"),
+    "a changed message takes a higher sequence": (PLAN, "sent == Sent(previous, replace(end, sequence=sent.end.sequence), count)", "count", "changed_message_takes_a_higher"),
+    "a full notice waits for every record": (PLAN, "if self._add_records(position, log.END):", "if self._add_records(position, log.END) or True:", "it_is_a_full_epoch"),
+    "a receiver that is out of step gets a full epoch": ("delivery/turn.py", 'full_due="out_of_step", retry=retry', "point=replace(state.point, sequence=error.sequence)", "heals_with_its_next_message"),
+    "an idle sink is compared": ("delivery/turn.py", "self._state.point.sequence not in (None, position)", "False", "refills_and_sweeps_it"),
+    "a sink's write follows what it holds": (SINK, "if not accepts(held, message):", "if False:", "has_lost_its_turn"),
+    "a full epoch's first write is fenced": ("delivery/target.py", "stored < message.sequence and ", "", "has_lost_its_turn"),
+    "a sink is swept": (SINK, 'if message.notice.get("full"):', "if False:", "refills_and_sweeps_it"),
+    "a refill takes verified_at away": (SINK, "report_to(sink, SinkStatus(stream, held, REFILLING))", "pass", ""),
+    "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:", ""),
+    "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False", "expiry_that_a_reconcile_changes"),
+    "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,", ""),
+    "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:", "does_not_borrow_the_stream"),
+    "a new handler gets the whole mirror": ("store/transaction.py", "if now.records or left_at else None", "if False else None", "new_handler_first_gets"),
+    # Fencing
+    "a replaced writer writes nothing": (WRITER, "            self._fence(sql)\n", "", "neither_write_nor_beat"),
+    "a writer that missed its own commit writes nothing": (WRITER, "AND owner = ? AND version = ?", "AND owner = ? AND version >= ?", "missed_its_own_commit"),
+    "a replaced writer cannot read itself back in": (WRITER, "row is None or row.owner != self.owner", "row is None", "neither_write_nor_beat"),
+    "a replaced writer releases nothing": (WRITER, 'WHERE id = ? AND owner = ?"""', 'WHERE id = ? AND ? <> \'\'"""', "neither_write_nor_beat"),
+    "a sign of life defeats a claim": (WRITER, "coalesce(heartbeat_millis, 0) = ?", "coalesce(heartbeat_millis, 0) >= ?", "shown_a_sign_of_life"),
+    "a cursor moves only from the version that was read": ("store/cursors.py", "AND name = ? AND version = ?", "AND name = ? AND version >= ?", "stale_cursor"),
+    # Erasure
+    "freed pages are zeroed": ("store/sqlite/database.py", "secure_delete = ON", "secure_delete = OFF", "deleted_in_any_state"),
+    "a delete notes the duty to erase": ("store/sqlite/database.py", "writer.run(erasure.NOTE_DUTY)", "pass", "duty_outlasts_a_kill"),
+    "so does the end of a kept row": (ERASURE, "WHEN old.record IS NOT NULL", "WHEN 0", "prune_erases_before"),
+    "erasure reaches the search index": (ERASURE, "for index in indexes:", "for index in ():", "clean_stop_leaves_nothing"),
+    "erasure reaches the gaps in pages": ("store/sqlite/page_gaps.py", "if kind in LEAVES and", "if False and", "page_that_was_rearranged"),
+    "a reader keeps the duty open": (ERASURE, "MAX, done=0)", "MAX, done=self._duty)", "keeps_the_duty_open"),
+    "a duty that comes during a round stays": (ERASURE, "iif(unerased IS ?, 0, unerased)", "iif(? IS NOT 0, 0, unerased)", "during_a_round"),
+    "a clean stop erases": ("store/sqlite/database.py", "self._eraser.finish_if_small()", "pass", "clean_stop_leaves_nothing"),
+    # Put-back
+    "put-back ends no later derived record": (PUT_BACK, "if int(position) > self._since", "if False and int(position) > self._since", "never_overwrites_revives"),
+    "put-back revives nothing that has expired": (PUT_BACK, "if expiry is not None and", "if False and", "never_overwrites_revives"),
+    "put-back derives only from intact sources": (PUT_BACK, "return is_held and not self._has_changed(task, source)", "return True", "never_overwrites_revives"),
+    "put-back notices a second restore": (PUT_BACK, "if not all(map(self._event_of, sent)):", "if False:", "loses_nothing_and_doubles_nothing"),
+    "put-back stores a command before it sends it": (PUT_BACK_JOB, "await self._store(states), list[int]()", "set(), list[int]()", "exactly_once_through_a_kill"),
+    "one put-back runs at a time": (PUT_BACK_JOB, "if not await stream.destination.writes", "if False and not await stream.destination.writes", "exactly_once_through_a_kill"),
+    "another subject repeats no command": (PUT_BACK_JOB, " - {subject}:", " & set():", "exactly_once_through_a_kill"),
+    "put-back refuses a halted stream": (PUT_BACK_JOB, "if halt := stream.progress.halt:", "if halt := None:", "stops_it_before_any_write"),
+    # SteamCall
+    "an event counts once": (REFRESHES, "mirror.add_seen([change.id for change in changes])", "pass", "applied_once_and_never_moves"),
+    "a late event overwrites nothing": (REFRESHES, "if repeats or (", "if repeats or False and (", "late_delivery_does_not"),
+    "lost history overwrites no outcome": (REFRESHES, "return listed if differs else parse(stored)", "return listed", "overwrite_a_known_outcome"),
+    "a stream that joins at the present is replayed": ("sources/steamcall/feed.py", "elif opening and", "elif False and", "joins_at_the_present"),
+    "events before a failure are applied": ("sources/steamcall/feed.py", "await self._buffer.drained()\n            raise", "raise", "came_with_the_recovery_frame"),
+    "another project's event halts": ("sources/steamcall/frames.py", "if data.project_id != project_id:", "if False:", "another_projects_event"),
+    "the checkpoint comes before the listing": (HANDOVER, "Position.at_checkpoint(mark.checkpoint).witness", "Position.at_checkpoint(await self._client.checkpoint()).witness", "finish_during_the_listing"),
+    "a listing that is cut short leaves a gap": (HANDOVER, "if following and spent:", "if False:", "pages_for_ever"),
+    "a recovery leaves a gap": ("sources/steamcall/source.py", 'return [Gap("recovery"', 'return [] and [Gap("recovery"', "still_shows_the_gap"),
+    "a delivery must be signed": (DELIVERIES, "    if not any(", "    if False and not any(", "bad_or_stale_delivery"),
+    "a stale delivery is refused": (DELIVERIES, "abs(now - int(sent_at)) > TOLERANCE_SECONDS", "False", "bad_or_stale_delivery"),
 }  # fmt: skip
-
-
-def catcher(rule):
-    """What first fails when the rule is broken, or None."""
-    name, old, new = MUTATIONS[rule]
-    # A range of ports of its own, or a clash with another run would count as a catch.
-    env = os.environ | {"PYTEST_XDIST_WORKER": f"gw{list(MUTATIONS).index(rule)}"}
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "copy")
-        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-        path = copy / "consumer" / name
-        path.write_text(path.read_text().replace(old, new, 1))
-        simulation = ["tests.simulation", "--seeds", str(SEEDS), "--processes", "1", "--failures", "1"]
-        tests = ["pytest", "-xq", "--timeout=40", "-k", "not postgres", *TESTS]
-        for arguments, failure in ((simulation, r"^seed \d+: .{0,70}"), (tests, r"(?<=^FAILED )\S+")):
-            done = subprocess.run([sys.executable, "-m", *arguments], cwd=copy, env=env, capture_output=True, text=True)
-            if found := re.search(failure, done.stdout, re.MULTILINE):
-                return found[0]
-    return None
-
-
-def main(words):
-    rules = [rule for rule in MUTATIONS if not words or any(word in rule for word in words)]
-    survivors = 0
-    with ThreadPoolExecutor(4) as pool:
-        for rule, caught in zip(rules, pool.map(catcher, rules), strict=True):
-            print(f"{rule}: {caught or 'NOTHING CAUGHT IT'}", flush=True)
-            survivors += not caught
-    return bool(survivors)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))

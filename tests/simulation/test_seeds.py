@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from tests.simulation.mutations import MUTATIONS, ROOT
 from tests.simulation.seeds import world_of
 
 
@@ -31,9 +30,3 @@ def test_a_seed_replays_exactly_in_another_process():
     )
     assert elsewhere.split() == [world_of(seed).run() for seed in seeds]
     assert len(set(elsewhere.split())) == len(seeds)
-
-
-@pytest.mark.parametrize("rule", MUTATIONS)
-def test_each_mutation_still_finds_the_code_that_it_breaks(rule):
-    name, old, _ = MUTATIONS[rule]
-    assert old in (ROOT / "consumer" / name).read_text()

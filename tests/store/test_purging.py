@@ -8,7 +8,7 @@ import sqlite3
 import pytest
 
 from consumer.store import open_database
-from consumer.store.sqlite import search_merge
+from consumer.store.sqlite import erasure, search_merge
 from consumer.store.sqlite.session import Session
 from tests.engine.support import Gate, following, halts, loaded, reconcile, stored_ids
 from tests.support import eventually, free_port
@@ -183,6 +183,19 @@ def test_a_reader_that_holds_the_text_keeps_the_duty_open(world):
             assert list(database.erase(now=True)) == [False]
         assert list(database.erase(now=True)) == [True]
     assert not lingers(world)
+
+
+def test_text_deleted_during_a_round_gets_a_round_of_its_own(world, monkeypatch):
+    monkeypatch.setattr(erasure, "PAGES_PER_STEP", 8)
+    mirrored(world)
+    with contextlib.closing(open_database(str(world.destination.path), "write")) as database:
+        world.rows(erasure.NOTE_DUTY)
+        steps = database.erase(now=True)
+        assert next(steps) is False
+        world.rows(erasure.NOTE_DUTY)
+        assert list(steps)[-1] is True
+        assert list(database.erase(now=True))[-1:] == [True]
+        assert list(database.erase(now=True)) == []
 
 
 def test_the_index_stays_sound_and_clean_through_more_merges_than_optimize_survives(monkeypatch):
