@@ -23,6 +23,7 @@ BENCHMARKS = {
     "effects": ["effects", "redis", "dead_receiver", "delivering"],
     "fleets": ["into_postgres", "many_streams", "fairness"],
     "migrating": ["migration"],
+    "moving": ["move"],
     "searching": ["searching"],
     "steamcall": ["sse"],
 }

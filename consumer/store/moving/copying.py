@@ -1,8 +1,12 @@
 """Copies every table of a mirror that takes no writes into an empty one, and reads it back."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
+from msgspec.json import decode
 from msgspec.structs import replace
 
 from consumer.errors import ConsumerError
@@ -41,14 +45,23 @@ def copy_records(old: Sql, new: Sql, columns: Sequence[str], advance: Callable[[
     """Each database has its own way to store a record's words, so they are split again. Returns the rows' digest."""
     progress = {row.id: row.progress for row in streams.every(old, 0, dropped=True).values()}
     total, copied, sent = sum(it.records for it in progress.values()), 0, 0
-    key, stream, record, more = map(columns.index, ("id", "stream_id", "record", "more_text"))
-    found = old.scan(f"SELECT {', '.join(columns)}, {old.dialect.record_text} FROM {RECORDS} r ORDER BY id")
-    for part in parts(found, lambda row: len(row[record])):
-        sent += digest(row[:-1] for row in part)
-        rows = ((*row[:-1], new.search_text(progress[row[stream]].indexing, row[-1], row[more] or "")) for row in part)
-        new.add_records([*columns, "search_text"], rows, range(part[0][key], part[-1][key] + 1))
-        copied += len(part)
-        advance(COPYING_SHARE * copied / max(total, copied))
+    key, record = columns.index("id"), columns.index("record")
+    texts_of = itemgetter(*map(columns.index, ("stream_id", "record", "text", "text_at", "text_length", "more_text")))
+
+    def with_words(row: Row) -> Row:
+        stream_id, json, text, at, length, more_text = texts_of(row)
+        text = decode(json[at - 1 : at - 1 + length]) if text is None else text
+        return *row, new.search_text(progress[stream_id].indexing, text, more_text or "")
+
+    found = parts(old.scan(f"SELECT {', '.join(columns)} FROM {RECORDS} ORDER BY id"), lambda row: len(row[record]))
+    with ThreadPoolExecutor(1) as reader:  # prepares each part while the one before it is written
+        prepare = partial(next, ((digest(part), list(map(with_words, part))) for part in found), None)
+        coming = reader.submit(prepare)
+        while prepared := coming.result():
+            coming, (part_digest, rows) = reader.submit(prepare), prepared
+            new.add_records([*columns, "search_text"], rows, range(rows[0][key], rows[-1][key] + 1))
+            copied, sent = copied + len(rows), sent + part_digest
+            advance(COPYING_SHARE * copied / max(total, copied))
     return sent
 
 

@@ -24,6 +24,7 @@ OWN_SETTINGS = "; ".join(f"SET LOCAL {name} = {value}" for name, value in PLANNI
 USUAL_SETTINGS = "; ".join(f"SET LOCAL {name} TO DEFAULT" for name in PLANNING if name != "jit")
 SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '15s'"  # frees a frozen process's row locks
 NO_SILENCE_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = 0"
+SCANNED_ROWS = 250
 HOLD_LEASE = -1  # no writer's lock has this one
 ADVISORY_LOCKS = """SELECT pid, (classid::bigint << 32) | objid::bigint AS key FROM pg_locks
     WHERE locktype = 'advisory' AND granted
@@ -78,11 +79,10 @@ class Session:
     def scan(self, query: str) -> Iterator[tuple[Any, ...]]:
         cursor = self._connection.cursor()
         cursor.adapters.register_loader("numeric", U64Loader)
-        cursor.execute("SET LOCAL statement_timeout = 0")
-        described = cursor.execute(f"{query} LIMIT 0").description
-        with cursor.copy(f"COPY ({query}) TO STDOUT") as copy:
-            copy.set_types([column.type_code for column in described or ()])
-            yield from copy.rows()
+        cursor.execute(f"DECLARE scanning NO SCROLL CURSOR FOR {query}")
+        while found := cursor.execute(f"FETCH {SCANNED_ROWS} FROM scanning").fetchall():
+            yield from found
+        cursor.execute("CLOSE scanning")
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         if rows:
