@@ -3,18 +3,20 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from consumer.base.runtime import Condition, Runtime, monotonic
+from consumer.engine.batches import Batches
 from consumer.engine.clock import SourceClock
 from consumer.engine.live import LiveStatus
 from consumer.errors import ConsumerError, Fenced
 from consumer.ports import Lookup
-from consumer.store import streams
+from consumer.store import claims, streams
+from consumer.store.claims import Claim
 from consumer.store.database import Database, Sql
 from consumer.store.records import Records
-from consumer.store.streams import Progress, StreamRow
+from consumer.store.streams import Progress, Report, StreamRow
 from consumer.store.transaction import Handler, Transaction
 from consumer.store.writer import Writer
 
@@ -34,6 +36,7 @@ class Destination:
         self.clocks = defaultdict[str, SourceClock](SourceClock)  # by server
         self.on_written: Callable[[str], None] = lambda stream: None  # told after each write to a stream
         self.written_at = self.heartbeat_at = -math.inf  # the last of each to succeed, on the monotonic clock
+        self.claims, self.releases = Batches(self.writes, self._claim), Batches(self.writes, self._release)
         self._reads = runtime.executor("destination reads", READERS)
 
     def now_millis(self) -> int:
@@ -54,6 +57,14 @@ class Destination:
                 return work(sql)
 
         return await self.writes.submit(job)
+
+    def _claim(self, asked: list[tuple["StreamHandle", Claim]]) -> None:
+        writers = claims.claim(self.database, [claim for _, claim in asked], self.now_millis())
+        for handle, claim in asked:
+            handle.writer = writers.get(claim.owner)
+
+    def _release(self, leaving: list[tuple[Writer, Report]]) -> None:
+        claims.release(self.database, leaving, self.now_millis())
 
 
 class StreamHandle:
@@ -94,13 +105,7 @@ class StreamHandle:
     async def claim(self, row: StreamRow, role: str, *, break_lock: bool = False) -> bool:
         owner = f"{role}:{self.destination.runtime.random.getrandbits(64):016x}"
         self.adopt(row)
-
-        def job() -> None:
-            self.writer = Writer.claim(
-                self.destination.database, row, owner, self.destination.now_millis(), break_lock=break_lock
-            )
-
-        await self._in_turn(job)
+        await self._in_turn(lambda: self.destination.claims.submit((self, Claim(row, owner, break_lock))))
         return self.writer is not None
 
     async def write(self, work: Callable[[Transaction], T]) -> T:
@@ -111,32 +116,39 @@ class StreamHandle:
             self.running_since = clock()
             return work(transaction)
 
-        return await self._in_turn(lambda: writer.write(timed, self.handler, report, self.destination.now_millis()))
+        return await self._run(lambda: writer.write(timed, self.handler, report, self.destination.now_millis()))
 
     async def reread(self) -> None:
         writer = self._held()
-        await self._in_turn(lambda: writer.reread(self.destination.now_millis()))
+        await self._run(lambda: writer.reread(self.destination.now_millis()))
 
     async def release(self) -> None:
         report = self.live.report()
 
-        def job() -> None:
+        def submit() -> "asyncio.Future[None]":
             writer, self.writer = self.writer, None
-            if writer:
-                writer.release(report, self.destination.now_millis())
+            return (
+                self.destination.releases.submit((writer, report))
+                if writer
+                else asyncio.ensure_future(asyncio.sleep(0))
+            )
 
-        await self._in_turn(job)
+        if self.writer or self._turn.locked():  # a claim may be under way
+            await self._in_turn(submit)
 
     def _held(self) -> Writer:
         if self.writer is None:
             raise Fenced(f"This process is not the writer of {self.name}.")
         return self.writer
 
-    async def _in_turn(self, job: Callable[[], T]) -> T:
+    def _run(self, job: Callable[[], T]) -> Awaitable[T]:
+        return self._in_turn(lambda: self.destination.writes.submit(job))
+
+    async def _in_turn(self, submit: Callable[[], "asyncio.Future[T]"]) -> T:
         """A write outlives a cancelled caller, and the next one waits for it, so none is ever made twice."""
         await self._turn.acquire()
         self.queued_at = monotonic()
-        future = self.destination.writes.submit(job)
+        future = submit()
         future.add_done_callback(self._written)
         return await asyncio.shield(future)
 

@@ -5,9 +5,8 @@ import contextlib
 import pytest
 
 from consumer.errors import Fenced
-from consumer.store import open_database, streams
+from consumer.store import claims, open_database, streams
 from consumer.store.streams import Report
-from consumer.store.writer import Writer
 
 pytestmark = pytest.mark.both
 
@@ -25,9 +24,13 @@ def stored(database):
         return streams.named(sql, "cache", 0)
 
 
+def claim(database, row, owner, now_millis, *, break_lock=False):
+    return claims.claim(database, [claims.Claim(row, owner, break_lock)], now_millis).get(owner)
+
+
 def test_a_replaced_writer_can_neither_write_nor_beat_nor_release(database):
-    old = Writer.claim(database, stored(database), "daemon:old", 1)
-    assert Writer.claim(database, stored(database), "daemon:new", 2, break_lock=True)
+    old = claim(database, stored(database), "daemon:old", 1)
+    assert claim(database, stored(database), "daemon:new", 2, break_lock=True)
     before = stored(database)
     with pytest.raises(Fenced):
         old.write(lambda transaction: transaction.update(epoch=9), (), Report("following"), 3)
@@ -35,14 +38,14 @@ def test_a_replaced_writer_can_neither_write_nor_beat_nor_release(database):
         old.reread(3)
     with database.write() as sql:
         streams.heartbeats(sql, {(old.id, old.owner): Report("following")}, 3)
-    old.release(Report(), 3)
+    claims.release(database, [(old, Report())], 3)
     assert stored(database) == before
 
 
 def test_a_claim_fails_if_the_writer_has_shown_a_sign_of_life_since(database):
-    writer = Writer.claim(database, stored(database), "daemon:old", 1)
+    writer = claim(database, stored(database), "daemon:old", 1)
     seen = stored(database)
     with database.write() as sql:
         streams.heartbeats(sql, {(writer.id, writer.owner): Report("following")}, 2)
-    assert Writer.claim(database, seen, "daemon:new", 3, break_lock=True) is None
+    assert claim(database, seen, "daemon:new", 3, break_lock=True) is None
     assert stored(database).owner == "daemon:old"
