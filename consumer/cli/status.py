@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 from consumer.app.members import load
+from consumer.base.globs import is_glob, matching
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, print_table, say
+from consumer.cli.selection import bulk_step, selected
 from consumer.errors import exit_code_of
 from consumer.ops.problems import BULK_REPAIR, TROUBLED_STATES, problems_of
 from consumer.ops.status import leftovers_note, statuses
@@ -20,20 +22,31 @@ MESSAGES_MAX = 5
 
 
 @click.command()
+@click.argument("name", metavar="[STREAM]", required=False)
 @config_option
 @json_option
 @click.option("--all", "show_all", is_flag=True, help=f"List every stream, not only the first {ROWS_MAX}.")
-def status(path: Path, as_json: bool, show_all: bool) -> None:
-    """Show each stream's state, trouble first. Exits 3 if one is halted, or 4 if one is blocked.
+def status(name: str | None, path: Path, as_json: bool, show_all: bool) -> None:
+    """Show each stream's state, trouble first. STREAM is a name or a glob.
+
+    Exits 3 if one is halted, or 4 if one is blocked.
 
     \b
     Example: consumer status --json
     """
-    streams, leftovers, webhooks = statuses(load(path))
+    config = load(path)
+    streams, leftovers, webhooks = statuses(config)
+    if name is not None:
+        names = set(selected(config.streams, name))
+        streams = [it for it in streams if it["name"] in names]
+        webhooks = [it for it in webhooks if it["stream"] in names]
+        leftovers = matching(leftovers, name)
     if as_json:
         print_json({"streams": streams, "webhooks": webhooks})
     else:
-        show(streams, len(streams) if show_all else ROWS_MAX)
+        show(streams, len(streams) if show_all or name else ROWS_MAX, name if name and is_glob(name) else None)
+        if config.groups and not config.members:
+            say("No group has a member yet. A worker finds them in its key's grants, or `consumer discover` does.")
         for webhook in webhooks[: None if show_all else MESSAGES_MAX]:
             say()
             say("{stream}: {kind} {webhook} is {state}. {reason} See `consumer outbox`.".format(**webhook))
@@ -43,18 +56,26 @@ def status(path: Path, as_json: bool, show_all: bool) -> None:
     sys.exit(exit_code_of({stream["state"] for stream in streams}))
 
 
-def show(streams: list[dict[str, Any]], rows_max: int) -> None:
+def show(streams: list[dict[str, Any]], rows_max: int, pattern: str | None) -> None:
     shown = streams[:rows_max]
     print_table(
         ("stream", "state", "reason", "applied", "pending", "records", "verified at", "position"),
         [row_of(stream) for stream in shown],
         [COLOURS.get(stream["state"]) for stream in shown],
     )
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(s["state"] for s in streams).items())
+    problems = problems_of(streams, (), {}, now := time.time(), now)
+    if pattern:
+        say()
+        say(f"In all: {counts}, with {sum(s['records'] for s in streams):,} records.")
+        if problems:
+            first, halts = problems[0], [it.reason for it in problems if it.condition == "halted" and it.reason]
+            own = f"{first.stream}: {first.cause}" + (first.step and f" Next: {first.step}.")
+            say(f"Next: {step}." if (step := bulk_step(pattern, halts)) else own)
+        return
     if len(streams) > len(shown):
-        counts = ", ".join(f"{count} {state}" for state, count in Counter(s["state"] for s in streams).items())
         say(f"... and {len(streams) - len(shown)} more (--all lists them). In all: {counts}.")
     notes = [f"{s['name']}: {s['message']}" for s in shown if s["message"]]
-    problems = problems_of(streams, (), {}, now := time.time(), now)
     notes += [f"{it.stream}: {it.cause} Next: {it.step}." for it in problems if it.condition not in TROUBLED_STATES]
     notes += [
         "{name}: coverage gaps: {coverage_gaps} (see `consumer diagnose {name}`). ".format(**s) + " ".join(s["limits"])
