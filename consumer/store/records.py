@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +18,8 @@ from consumer.store.views import CURRENT_MARK
 RANGE_ROWS = 250
 REINDEXED_ROWS = 1000
 RANGE_BYTES = 4 * 2**20
+EVIDENCE = """coalesce((SELECT e.evidence FROM witness_evidence e
+    WHERE e.stream_id = witness_records.stream_id AND e.id = witness_records.id), evidence)"""
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
 
@@ -28,7 +29,7 @@ class Records:
         self._known: dict[str, tuple[int, StoredRow] | None] = {}  # from `held`, so that a write need not look again
 
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
-        found = self._select("record_id, id, revision, expires_at_millis, evidence", "witness_records", ids)
+        found = self._select(f"record_id, id, revision, expires_at_millis, {EVIDENCE}", "witness_records", ids)
         rows = {row[0]: (row[1], StoredRow(int(row[2]), row[3], row[4])) for row in found}
         self._known.update(dict.fromkeys(ids))
         self._known.update(rows)
@@ -97,10 +98,11 @@ class Records:
 
     def remove(self, ids: Collection[str]) -> dict[str, StoredRow]:
         """Returns the rows that these ids had. It leaves no mark."""
-        self.held([record_id for record_id in ids if record_id not in self._known])
+        self.held(set(ids).difference(self._known))
         rows = {record_id: row for record_id in ids if (row := self._known.pop(record_id, None))}
-        if rows:
-            self.sql.drop_records([key for key, _ in rows.values()])
+        if keys := [key for key, _ in rows.values()]:
+            self.sql.drop_records(keys)
+            self._drop_evidence(keys)
             self.delete("witness_links", rows)
         self.delete("witness_refusals", ids)
         return {record_id: row for record_id, (_, row) in rows.items()}
@@ -155,16 +157,16 @@ class Records:
         self.sql.insert("witness_marks", columns, rows)
 
     def set_evidence(self, evidence: Mapping[str, str]) -> None:
-        """For rows and marks that stay as they are."""
-        pairs = list(evidence.items())
-        for start in range(0, len(pairs), RANGE_ROWS):
-            some = pairs[start : start + RANGE_ROWS]
-            for table in ("witness_records", "witness_marks"):
-                self.sql.run(
-                    f"""UPDATE {table} SET evidence = CASE record_id {"WHEN ? THEN ? " * len(some)} END
-                    WHERE stream_id = ? AND record_id = ANY(?)""",
-                    [*chain.from_iterable(some), self.stream_id, [record_id for record_id, _ in some]],
-                )
+        """For rows and marks that stay as they are. A row's goes beside it, which spares rewriting its page."""
+        self.held(evidence.keys() - self._known.keys())
+        rows = sorted((self.stream_id, row[0], text) for key, text in evidence.items() if (row := self._known[key]))
+        if rows:
+            self._drop_evidence([key for _, key, _ in rows])
+            self.sql.insert("witness_evidence", ("stream_id", "id", "evidence"), rows)
+        columns = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis")
+        if marks := self._select(", ".join(columns), "witness_marks", [it for it in evidence if not self._known[it]]):
+            self.delete("witness_marks", [mark[2] for mark in marks])
+            self.sql.insert("witness_marks", (*columns, "evidence"), [(*mark, evidence[mark[2]]) for mark in marks])
 
     def set_notes(self, notes: Mapping[str, Note | None]) -> None:
         self.delete("witness_unsettled", notes)
@@ -187,6 +189,9 @@ class Records:
 
     def clear(self, table: str) -> int:
         return self.sql.run(f"DELETE FROM {table} WHERE stream_id = ?", [self.stream_id])
+
+    def _drop_evidence(self, keys: list[int]) -> None:
+        self.sql.run("DELETE FROM witness_evidence WHERE stream_id = ? AND id = ANY(?)", [self.stream_id, keys])
 
     def _select(self, columns: str, table: str, ids: Collection[str], key: str = "record_id") -> Sequence[Any]:
         rest = f"FROM {table} WHERE stream_id = ? AND {key} = ANY(?)"

@@ -140,7 +140,7 @@ class Transaction:
         """
         put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
         if evidence and (unmoved := set(evidence).difference(put_ids, removed_ids)):
-            self.records.set_evidence({key: evidence[key] for key in sorted(unmoved)})
+            self.records.set_evidence({key: evidence[key] for key in unmoved})
         if not (puts or removals or changes):
             return []
         self.attach_handler()

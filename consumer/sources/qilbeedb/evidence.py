@@ -41,13 +41,13 @@ def scanned(horizon: int) -> str:
 
 def following(before: str | None, kind: str, revision: int, position: int, digest: str, at_millis: int) -> str:
     """The evidence after one more event. `before` is None for a record of which the mirror has no trace."""
-    born = written = UNKNOWN if before == "" else BEFORE_SCAN
+    born = written = str(UNKNOWN if before == "" else BEFORE_SCAN)
     digests = digest[:DIGITS]
-    if last := decode(before):
-        born = last.born
-        if last.revision == revision - 1:
-            written = last.written if last.kind == REVIEWED else last.position
-            digests += last.digests[: DIGITS * (DIGESTS - 1)]
+    if before:  # not decoded, since this runs for every update
+        last_kind, last_revision, last_position, born, last_digests, *more = before.split(" ")
+        if int(last_revision) == revision - 1:
+            written = more[1] if last_kind == REVIEWED else last_position
+            digests += last_digests[: DIGITS * (DIGESTS - 1)]
     text = f"{kind} {revision} {position} {born} {digests}"
     return text if kind == UPDATED else f"{text} {at_millis} {written}" if kind == REVIEWED else f"{text} {at_millis}"
 

@@ -26,6 +26,7 @@ NEW_TABLES = (
         "id serial, stream_id int, record_id name, reason text, revision u64, applied_at_millis int, evidence text",
         indexes=("UNIQUE by_record (stream_id, record_id)", f"by_position (stream_id, ({POSITION.format(id='id')}))"),
     ),
+    Table("witness_evidence", "stream_id int, id int, evidence text", key=("stream_id", "id"), clustered=True),
     Table(
         "witness_cursors",
         """id serial, stream_id int, name name, lease int, version int, position int, alerts int, repairs int,

@@ -88,7 +88,7 @@ class Sqlite:
             except IndexError:
                 connection = self._connect(["query_only = ON", "cache_size = -512"])  # each write empties it
             try:
-                connection.db.begin()
+                connection.db.execute("BEGIN")
                 yield connection
             finally:
                 connection.db.rollback()

@@ -2,10 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from consumer.store.database import Sql
 from consumer.store.migrations.tables import Table
 from consumer.store.sqlite.session import APPLICATION_ID, Session
+
+if TYPE_CHECKING:
+    import sqlite_utils
 
 TYPES = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # bytes: stored as given
 
@@ -13,7 +18,14 @@ TYPES = {"serial": int, "int": int, "u64": bytes, "text": str, "name": str}  # b
 class SqliteEditor:
     def __init__(self, session: Session) -> None:
         self.sql: Sql = session
-        self._session, self._db = session, session.db
+        self._session = session
+
+    @cached_property
+    def _db(self) -> "sqlite_utils.Database":
+        """Imported late: it brings in pandas and numpy if they are installed, and most starts change no table."""
+        import sqlite_utils
+
+        return sqlite_utils.Database(self._session.db, execute_plugins=False, recursive_triggers=False)
 
     def names(self) -> set[str]:
         return {name for (name,) in self.sql.rows("SELECT lower(name) FROM sqlite_master")}
@@ -36,45 +48,43 @@ class SqliteEditor:
         query = "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = ? AND sql IS NOT NULL"
         indexes = self.sql.rows(query, [table])
         for name, _ in indexes:
-            self._db.execute(f"DROP INDEX {name}")
+            self.sql.run(f"DROP INDEX {name}")
         yield
         for _, statement in indexes:
-            self._db.execute(statement)
+            self.sql.run(statement)
 
     def refusing(self, query: str, message: str) -> str:
         """Only a trigger may RAISE, but the error for a bad JSON path quotes it."""
         return f"SELECT * FROM ({query}) WHERE json_extract('{{}}', {self._db.quote(message)})"
 
     def initialise(self) -> None:
-        self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        self.sql.run(f"PRAGMA application_id = {APPLICATION_ID}")
 
     def create_table(self, table: Table) -> None:
         columns = {name: TYPES[kind] for name, kind in table.typed_columns().items()}
         statement = self._db.create_table_sql(table.name, columns, pk=table.key).rstrip("; \n")
-        self._db.execute(statement + (" WITHOUT ROWID" if table.clustered else ""))
+        self.sql.run(statement + (" WITHOUT ROWID" if table.clustered else ""))
 
     def add_column(self, table: str, column: str, kind: str) -> None:
         self._db.table(table).add_column(column, TYPES[kind])
 
     def rename_table(self, table: str, name: str) -> None:
         """The legacy way leaves users' views and triggers as they are written."""
-        self._db.execute("PRAGMA legacy_alter_table = ON")
+        self.sql.run("PRAGMA legacy_alter_table = ON")
         self._db.rename_table(table, name)
-        self._db.execute("PRAGMA legacy_alter_table = OFF")
+        self.sql.run("PRAGMA legacy_alter_table = OFF")
 
     def create_search_index(self) -> None:
-        self._db.execute("DROP TABLE IF EXISTS witness_erasure")  # a new one owes a round, for any earlier index
-        self._db.execute("CREATE TABLE witness_erasure AS SELECT 1 AS unerased, NULL AS erase_at_millis")
-        self._db.execute("DROP TABLE IF EXISTS witness_search")
-        self._db.execute("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
-        self._db.execute(
-            "INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)"
-        )
+        self.sql.run("DROP TABLE IF EXISTS witness_erasure")  # a new one owes a round, for any earlier index
+        self.sql.run("CREATE TABLE witness_erasure AS SELECT 1 AS unerased, NULL AS erase_at_millis")
+        self.sql.run("DROP TABLE IF EXISTS witness_search")
+        self.sql.run("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
+        self.sql.run("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)")
         self._session.index_records(range(2**63 - 1))
 
     def put_view(self, name: str, query: str) -> None:
-        self._db.execute(f"DROP VIEW IF EXISTS {name}")
-        self._db.execute(f"CREATE VIEW {name} AS {query}")
+        self.sql.run(f"DROP VIEW IF EXISTS {name}")
+        self.sql.run(f"CREATE VIEW {name} AS {query}")
 
     def copy_grants(self, name: str, models: list[str]) -> None:
         """Whoever may read the file reads all of it."""

@@ -48,9 +48,9 @@ class Room:
             self._measure()
         roomy = self._keep_reserve() or self._checkpoint("RESTART")
         with transaction(writer):
-            changes = writer.db.conn.total_changes
+            changes = writer.db.total_changes
             yield
-            fits = writer.db.conn.total_changes == changes or (self._grow("", self._measure()) and roomy)
+            fits = writer.db.total_changes == changes or (self._grow("", self._measure()) and roomy)
             if not (fits or self._is_urgent()):
                 raise Retryable(f"{self._path}: the disk is full. Check the disk and its free space.")
         self._keep_reserve()

@@ -7,7 +7,6 @@ from itertools import chain, islice
 from typing import Any
 
 import msgspec
-import sqlite_utils
 
 from consumer.model import Db, Indexing
 from consumer.store.database import POSITION_BITS, Dialect, Lock, Ranking
@@ -56,7 +55,7 @@ class Session:
     dialect = DIALECT
 
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self.db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
+        self.db = connection
         self.dropped_records = False  # since the WAL was last emptied
 
     def run(self, statement: str, params: Sequence[Any] = ()) -> int:
@@ -91,7 +90,7 @@ class Session:
     def set_search_texts(self, texts: Mapping[int, str | None]) -> None:
         self._unindex(list(texts))
         changes = [(text, key) for key, text in texts.items()]
-        self.db.conn.executemany("UPDATE witness_records SET search_text = ? WHERE id = ?", changes)
+        self.db.executemany("UPDATE witness_records SET search_text = ? WHERE id = ?", changes)
         self.index_records(range(min(texts), max(texts) + 1))
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
@@ -128,7 +127,7 @@ class Session:
         )
 
     def handler_db(self) -> contextlib.AbstractContextManager[Db]:
-        return handler_db(self.db.conn)
+        return handler_db(self.db)
 
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
         return set()
