@@ -1,9 +1,11 @@
 """The one comparison behind load, verify and reconcile: a part of the listing against the mirror's rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from consumer.model import Record, same_content
+
+DISPLACED_CHARACTERS_MAX = 2**19
 
 
 class Difference(NamedTuple):
@@ -29,3 +31,19 @@ def merge(
     if len(stored) > len(found.changed) + len(found.same):
         found.removed.extend(sorted(stored.keys() - {record.record_id for record in listed}))
     return found
+
+
+def portions(found: Difference, stored: Mapping[str, str]) -> Iterator[Difference]:
+    """Divides it by the text that it displaces, of which judging and keeping each make several copies."""
+    portion, size = Difference(found.added, [], [], found.same), 0
+    changed = {record.record_id: record for record in found.changed}
+    for key in [*changed, *found.removed]:
+        if size >= DISPLACED_CHARACTERS_MAX:
+            yield portion
+            portion, size = Difference([], [], [], []), 0
+        if key in changed:
+            portion.changed.append(changed[key])
+        else:
+            portion.removed.append(key)
+        size += len(stored[key])
+    yield portion

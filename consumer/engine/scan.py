@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
 from consumer.base.scratch import IdSet
-from consumer.engine.merge import Difference, merge
+from consumer.engine.merge import Difference, merge, portions
 from consumer.engine.stream import Stream
 from consumer.model import Record, ScanPage
 from consumer.ports import Verifiable
@@ -116,7 +116,7 @@ async def compare_page(
     """In parts, since the mirror may hold far more of a page's range than the source does."""
     after, left, done = page.after, page.records, False
 
-    def next_part(mirror: Records) -> Difference:
+    def next_part(mirror: Records) -> list[Difference]:
         nonlocal after, left, done
         listed, done = left[: part_size.size], len(left) <= part_size.size
         if page.complete:
@@ -127,10 +127,11 @@ async def compare_page(
         else:
             stored = mirror.texts([record.record_id for record in listed])
         left = left[len(listed) :]
-        return merge(listed, stored, stream.source.revise)
+        return list(portions(merge(listed, stored, stream.source.revise), stored))
 
     while not done:
-        difference = await stream.records(next_part)
-        started = monotonic()
-        await take(Part(page, difference, done))
-        part_size.took(monotonic() - started)
+        differences = await stream.records(next_part)
+        for difference in differences:
+            started = monotonic()
+            await take(Part(page, difference, done and difference is differences[-1]))
+            part_size.took(monotonic() - started)

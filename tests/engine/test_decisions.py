@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from consumer.engine.merge import merge
+from consumer.engine.merge import DISPLACED_CHARACTERS_MAX, merge, portions
 from consumer.errors import Halt
 from consumer.model import Record
 from consumer.sources.qilbeedb.checks import check_diagnostics, check_listing, check_page
@@ -98,6 +98,15 @@ def test_a_merge_is_the_least_change_that_makes_the_mirror_equal_the_listing(the
     assert found.removed == sorted(ours.keys() - theirs.keys())
     assert same == {key for key in ours if ours[key] == theirs.get(key)}
     assert changed == (ours.keys() & theirs.keys()) - same
+
+
+def test_a_difference_is_divided_by_the_text_that_it_displaces():
+    text = json.dumps("x" * (DISPLACED_CHARACTERS_MAX // 2))
+    listed = [Record(key, 1, text if key in "bc" else "{}") for key in "abcdef"]
+    stored = dict.fromkeys("bcdefgh", text)
+    found = portions(merge(listed, stored, lambda record, stored: record), stored)
+    ids = [["".join(getattr(it, "record_id", it) for it in kind) for kind in portion] for portion in found]
+    assert ids == [["a", "de", "", "bc"], ["", "f", "g", ""], ["", "", "h", ""]]
 
 
 positions = st.integers(0, 4)
