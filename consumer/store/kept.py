@@ -15,7 +15,7 @@ from consumer.model import Change, Record
 from consumer.store.database import Sql, u64
 from consumer.store.streams import as_json
 
-EXPORT_ROWS = 200
+TEXT_ROWS = 200
 PRUNE_ROWS = 2000
 COLUMNS = """id, record_id, epoch, at_millis, action, {record}, {writes}, new_id, new_revision,
     coalesce(cause, 'unknown'), revision, written_at_millis, evidence"""
@@ -73,6 +73,13 @@ def select(sql: Sql, stream_id: int, condition: str, *params: object, text: bool
     return [as_kept(row) for row in found]
 
 
+def select_any(sql: Sql, stream_id: int, condition: str, ids: Collection[str]) -> Iterator[Kept]:
+    """The condition ends in the column that holds these ids. Rows carry text, so few are read at a time."""
+    keys = list(ids)
+    for start in range(0, len(keys), TEXT_ROWS):
+        yield from select(sql, stream_id, f"{condition} = ANY(?)", keys[start : start + TEXT_ROWS])
+
+
 def as_kept(row: Sequence[Any]) -> Kept:
     *head, writes, new_id, new_revision, cause, revision, written_at, evidence = row
     loss = Loss(cause, revision and int(revision), written_at, evidence)
@@ -81,7 +88,7 @@ def as_kept(row: Sequence[Any]) -> Kept:
 
 def every(sql: Sql, stream_id: int) -> Iterator[Kept]:
     after = 0
-    while found := select(sql, stream_id, f"id > ? ORDER BY id LIMIT {EXPORT_ROWS}", after):
+    while found := select(sql, stream_id, f"id > ? ORDER BY id LIMIT {TEXT_ROWS}", after):
         yield from found
         after = found[-1].id
 
@@ -165,7 +172,7 @@ def erase_deleted(sql: Sql, stream_id: int, ids: Collection[str]) -> None:
     """Whatever is kept of these records, or of those that they were put back for."""
     if ids and sql.rows("SELECT 1 FROM witness_displaced WHERE stream_id = ? LIMIT 1", [stream_id]):
         sql.run("DELETE FROM witness_displaced WHERE stream_id = ? AND record_id = ANY(?)", [stream_id, [*ids]])
-        for row in select(sql, stream_id, "writes IS NOT NULL AND new_id = ANY(?)", [*ids]):
+        for row in select_any(sql, stream_id, "writes IS NOT NULL AND new_id", ids):
             finish(sql, stream_id, row, [write for write in row.writes if write.record_id][-1])
 
 
@@ -176,12 +183,12 @@ def erase_applied(sql: Sql, stream_id: int, puts: Sequence[Record], changes: Seq
     seen = {(put.record_id, put.revision, put.modified_at_millis) for put in puts}
     seen.update((change.record_id, change.revision, change.at_millis) for change in changes)
     copies = {origin: put.record_id for put in puts if (origin := restored_from(put))}
-    rows = select(sql, stream_id, "writes IS NOT NULL AND new_id = ANY(?)", list({key for key, _, _ in seen}))
-    for row in select(sql, stream_id, "record_id = ANY(?) AND sender IS NOT NULL AND new_id IS NULL", [*copies]):
+    for row in select_any(sql, stream_id, "sender IS NOT NULL AND new_id IS NULL AND record_id", copies):
         if row.writes[0].kind == "creates":
-            rows.append(row._replace(writes=[replace(row.writes[0], record_id=copies[row.record_id], revision=1)]))
-            store_writes(sql, stream_id, row, rows[-1].writes, None)
-    for row in rows:
+            store_writes(
+                sql, stream_id, row, [replace(row.writes[0], record_id=copies[row.record_id], revision=1)], None
+            )
+    for row in select_any(sql, stream_id, "writes IS NOT NULL AND new_id", {key for key, _, _ in seen}):
         write = row.writes[-1]
         if write.last and (write.kind == "creates" or (write.record_id, write.revision, write.at_millis) in seen):
             finish(sql, stream_id, row, write)

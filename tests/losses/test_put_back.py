@@ -57,6 +57,20 @@ def test_every_kind_of_write_comes_back_and_then_its_text_is_erased(world):
     assert texts(world) == ["unhidden", "updated"]
 
 
+def test_a_loss_of_several_portions_is_all_kept_put_back_and_erased(world):
+    updated = world.source.write(150, "creates", words=500)
+    with lost(world):
+        world.source.write(150, "creates", words=500)
+        for key in updated:
+            world.source.update(key, key + " long" * 600)
+        before = texts(world)
+    done = reconcile(world)
+    assert (done["changed"], done["removed"], world.mirror()) == (150, 150, world.source.visible())
+    assert (counts(put_back(world)), texts(world)) == ([150, 150, 0, 0], before)
+    world.once()
+    assert set(stored_text(world).split("None")) == {""}
+
+
 def test_it_never_overwrites_revives_or_ends_what_came_later(world):
     source, soon = world.source, world.qilbee.now_millis() + 60_000
     conflict, changed, deleted, cited, base = (source.create(str(n)) for n in range(5))
