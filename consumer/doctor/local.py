@@ -18,7 +18,7 @@ from consumer.ports import Source
 from consumer.sources import registry
 from consumer.store import database_of
 from consumer.store.database import Database, NoMirror
-from consumer.store.schema import NeedsMigration
+from consumer.store.schema import NeedsMigration, require_current
 
 MIB = 2**20
 FREE_BYTES_LEAST = 64 * MIB
@@ -45,8 +45,9 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
         except NeedsMigration:
             results.passed("destination", "It holds a mirror of an earlier format, which `consumer run` migrates.")
             return None
-        results.passed("destination", f"{database.label} holds a mirror that this build can use.")
         with database.read() as sql:
+            require_current(sql, writing=True)
+            results.passed("destination", f"{database.label} holds a mirror that this build can use.")
             if leftovers := leftovers_among(stored_statuses(sql, int(time.time() * 1000)), config):
                 results.warn("streams", leftovers_note(leftovers))
             for obstacle in obstacles(sql, config):

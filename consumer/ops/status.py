@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from consumer.base.text import listed, timestamp
 from consumer.reasons import STATES, State
 from consumer.sources import registry
-from consumer.store import database_of, streams
+from consumer.store import database_of, schema, streams
 from consumer.store.database import NoMirror, Sql
 from consumer.store.sqlite import late_reports
 from consumer.store.streams import Progress, Report, StreamRow
@@ -88,6 +88,7 @@ def statuses(config: "Config") -> Statuses:
 
     found, webhooks = {}, []
     with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
+        schema.require_current(sql, writing=True)  # a move is why its streams have stopped
         now = int(time.time() * 1000)
         found, webhooks = stored_statuses(sql, now, late_reports.read(db, now)), obstacles(sql, config)
     unstarted = Report(message="It has never run here. Next: run `consumer run`.")

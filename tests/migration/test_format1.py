@@ -209,4 +209,5 @@ def test_grants_are_kept_and_reach_the_new_views_and_the_reader(world):
     assert readable("all") >= {*OLD_VIEWS, "changes", "unchecked_refreshes"}
     with reader(world, urls["all"]) as mirror:
         assert mirror.search("waiting", "zebra") and list(mirror.records("waiting"))
+        assert mirror.streams() and mirror.search("wait*", "zebra") and list(mirror.changes("waiting"))
         assert all(mirror.status(name).name == name for name in QILBEE)

@@ -5,6 +5,7 @@ import psycopg
 import pytest
 
 from tests.effects.conftest import add_hook, hook  # noqa: F401
+from tests.sinks.conftest import cache  # noqa: F401
 from tests.support.destinations import PostgresSchema, SqliteFile
 
 

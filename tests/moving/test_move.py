@@ -15,6 +15,7 @@ from consumer.errors import Misconfigured
 from consumer.store import schema, views
 from tests.commands.support import APPLY, halted
 from tests.effects.support import COPYING, copied, use_handler
+from tests.groups import support as groups
 from tests.steamcall.support import SteamWorld
 from tests.support import eventually, free_port
 from tests.support.destinations import PASSWORD
@@ -59,6 +60,20 @@ def test_a_moved_mirror_carries_on_with_its_history_and_sends_nothing_again(worl
     world.once()
     assert world.mirror() == copied(world) == world.source.visible() and hook.equals(world.source)
     assert hook.types()[sent:] == ["records.changed"]
+
+
+def test_a_groups_members_and_a_sinks_cursors_move_too(world, mover, cache):
+    sources = groups.loaded(world, stemming=True)
+    tea = sources[groups.member(1)].create("brewing")
+    world.once()
+    mover.run()
+    mover.use(mover.target)
+    cache.client.config_resetstat()
+    world.once()
+    assert groups.names(world) == sorted(sources)
+    assert "cmdstat_hset" not in cache.client.info("commandstats"), "a record was written again"
+    with reader(mover.target) as mirror:
+        assert [hit.record.record_id for hit in mirror.search("support.*", "brewed")] == [tea]
 
 
 def test_every_table_of_ours_is_in_the_list_that_a_move_copies(world):
@@ -193,12 +208,19 @@ def test_an_interrupted_move_can_be_cancelled_and_its_copy_is_never_used(world, 
     world.source.write(5, "creates")
     world.once()
     mover.run(before=killed_at(COPIED), code=-signal.SIGKILL)
-    assert "consumer move --cancel" in world.once(code=2).err
+    told = world.once(code=2).err, world.run("status", code=2).err, world.run("doctor", code=1).out
+    assert all("consumer move --cancel" in it for it in told)
     assert world.mirror() == world.source.visible(), "it can be read meanwhile"
     world.run("move", "--cancel")
     world.source.write(5, "creates")
     world.once()
     assert "unfinished copy" in mover.run(code=2).err and "unfinished copy" in mover.refusal(mover.target)
+
+
+def interrupt_the_copy():
+    from consumer.store.moving import copying
+
+    copying.start_afresh = lambda sql: signal.raise_signal(signal.SIGINT)
 
 
 def spoil_the_copy():
@@ -211,10 +233,11 @@ def spoil_the_copy():
         )
 
 
-def test_a_copy_that_differs_is_undone_and_the_old_mirror_stays_in_use(world, mover):
+def test_a_copy_that_differs_or_is_interrupted_is_undone_and_the_old_mirror_stays_in_use(world, mover):
     world.source.write(5, "creates")
     world.once()
     assert "witness_records differs" in mover.run(before=spoil_the_copy, code=1).err
+    assert "Interrupted" in mover.run(before=interrupt_the_copy, code=1).err
     assert not mover.target.exists()
     world.once()
     mover.run()
