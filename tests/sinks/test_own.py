@@ -30,6 +30,10 @@ def own(world):
     return world.config["sinks"]["file"]
 
 
+class Least:
+    __init__, position, write, sweep = FileSink.__init__, FileSink.position, FileSink.write, FileSink.sweep
+
+
 class Unfenced(FileSink):
     def write(self, batch):
         super().write(replace(batch, previous=self.position(batch.stream)))
@@ -81,6 +85,22 @@ def test_a_record_that_it_raises_on_is_named_and_its_text_is_not_shown(world, ow
     eventually(lambda: (filed(world, "SELECT * FROM verified")["cache"] or 0) > written_at)
 
 
+def test_verified_at_goes_before_the_first_write_of_a_refill(world, own):
+    loaded(world)
+    assert filed(world, "SELECT * FROM verified")["cache"]
+    (world.folder / "hang").touch()
+    world.start("backfill", "cache", "--to", "file")
+    eventually(lambda: filed(world, "SELECT * FROM verified") == {"cache": None}, 10)
+
+
+def test_three_methods_are_enough_except_for_verify(world, own):
+    own["sink"] = "tests.sinks.test_own:Least"
+    loaded(world)
+    assert filed(world) == world.source.visible()
+    assert "contents(stream)" in world.run("verify", "cache", "--sink", "file", code=2).err
+
+
+@pytest.mark.slow
 def test_one_that_hangs_holds_up_nothing_else_and_outlasts_a_reload(world, own, cache):
     world.config["sinks"]["file"], world.config["ops"]["stuck_seconds"] = own | {"timeout_seconds": 2.5}, 2
     (world.folder / "hang").touch()

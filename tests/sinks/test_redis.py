@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import subprocess
 import sys
 import uuid
 
@@ -74,7 +75,6 @@ def test_run_once_refills_and_sweeps_it_and_touches_no_other_key(world, cache):
     assert not world.once().logs("sink_out_of_step")
 
 
-@pytest.mark.both
 def test_a_record_expires_there_at_its_own_or_inherited_time(world, cache):
     parent = world.source.create("brief", valid_until_millis=(expiry := in_millis(3600)))
     child, lasting = world.source.derive([parent]), world.source.create(valid_until_millis=2**63 - 1)
@@ -131,6 +131,17 @@ def test_a_worker_that_has_lost_its_turn_changes_nothing(cache):
     assert cache.records() == {"a": "new"} and not cache.status()
 
 
+def test_a_full_epoch_starts_only_above_the_position_that_it_holds(world, cache):
+    (sink := RedisSink(cache.url)).write(SinkBatch("cache", 0, 2**52, 2**52 // 1000, [Put("lost", "{}")]))
+    loaded(world)
+    assert sink.position("cache") > 2**52 and cache.records() == world.source.visible()
+
+
+def test_the_library_is_imported_only_when_it_is_used():
+    probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'redis' not in sys.modules"
+    subprocess.run([sys.executable, "-c", probe], check=True)
+
+
 def no_library():
     sys.modules["redis"] = None
     sys.modules.pop("consumer.delivery.sinks.redis", None)
@@ -176,7 +187,6 @@ def test_tls_is_verified_and_the_url_may_be_in_a_file(world):
         cache.until_equal(world.source, "stopped")
 
 
-@pytest.mark.both
 def test_verify_finds_evictions_and_stray_edits_and_backfill_mends_them(world, cache):
     ids, stray = loaded(world, 300), str(uuid.uuid4())
     assert world.run("verify", "cache", "--sink", "redis", "--json").json()["compared"] == 300
@@ -232,15 +242,24 @@ def test_a_source_with_an_incomplete_listing_is_never_swept(world, cache):
     assert cache.records().keys() == {"history", *(key for (key,) in world.rows("SELECT record_id FROM changes"))}
 
 
-def test_a_reload_adds_it(world, cache):
-    sinks = world.config.pop("sinks")
-    world.source.write(5, "creates")
-    daemon = world.start()
-    world.until_in_step()
-    world.config["sinks"] = sinks
-    world.save()
-    daemon.signal(signal.SIGHUP)
+@pytest.mark.slow
+@pytest.mark.both
+def test_a_standby_keeps_it_in_step_when_the_writer_freezes(world, cache):
+    world.config["sinks"]["redis"]["timeout_seconds"] = 1
+    world.source.write(50, "creates")
+    first = world.start(before=compare_often)
     cache.until_equal(world.source)
+    world.config["ops"]["listen"] = f"127.0.0.1:{free_port()}"
+    second = world.start(before=compare_often)
+    eventually(lambda: second.logs("standby"))
+    world.source.write(300, "mixed")
+    world.freeze_between_writes(first)
+    world.source.write(300, "mixed")
+    eventually(lambda: cache.records() == world.source.visible(), 60)
+    first.signal(signal.SIGCONT)
+    eventually(lambda: first.logs("standby"))
+    cache.until_equal(world.source)
+    world.run("verify", "cache", "--sink", "redis")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 
 from consumer.base.runtime import off_loop
 from consumer.base.scratch import IdSet
-from consumer.delivery.sinks import Put, Sink
+from consumer.delivery.sinks import Put
 from consumer.delivery.sinks.target import SinkTarget, bounded
 from consumer.engine.handle import Destination
 from consumer.errors import ConsumerError, Misconfigured
@@ -44,12 +44,9 @@ async def verify_sink(destination: Destination, stream: str, target: SinkTarget)
     cursor = await destination.read(lambda sql: cursors.named(sql, stream, target.name))
     if cursor is None or cursor.state.in_full:
         raise ConsumerError(f"Sink {target.name} has yet to be filled with {stream}. See `consumer outbox`.")
+    if not await target.call(lambda sink: hasattr(sink, "contents")):
+        raise Misconfigured(f"Sink {target.name} cannot list what it holds. Give it a method contents(stream).")
     row, through, drift, seen = cursor.stream, cursor.state.point.position or 0, Drift(), IdSet()
-
-    def listing(sink: Sink) -> Iterator[Put]:
-        if not hasattr(sink, "contents"):
-            raise Misconfigured("The sink cannot list what it holds. Give it a method contents(stream).")
-        yield from sink.contents(stream)
 
     def unseen(puts: Sequence[Put]) -> list[Put]:
         """A listing may name a record twice."""
@@ -65,7 +62,7 @@ async def verify_sink(destination: Destination, stream: str, target: SinkTarget)
                 drift.compared += 1
                 drift.note("missing", it.record_id)
 
-    held = await target.call(listing)
+    held: Iterator[Put] = await target.call(lambda sink: iter(sink.contents(stream)))
     while page := await target.call(lambda _: list(islice(held, PAGE_RECORDS))):
         puts = await off_loop(destination.runtime, partial(unseen, page))
         await destination.read(partial(compare, row, through, puts, drift))
