@@ -10,7 +10,7 @@ from consumer.base.logs import log
 from consumer.base.text import listed
 from consumer.config import Config
 from consumer.delivery.importing import import_handler
-from consumer.delivery.webhook import Webhook
+from consumer.delivery.targets import target_of
 from consumer.engine.handle import Destination
 from consumer.errors import ConsumerError
 from consumer.net.network import Network
@@ -30,9 +30,9 @@ def check_group(config: Config, name: str, network: Network) -> None:
     network.connect(group.endpoint()).close()
     if group.handler:
         import_handler(group.handler, config.folder)
-    for hook, webhook in config.webhooks.items():
-        if webhook.streams is None or any(globs.could_match(it, (), [name]) for it in webhook.streams):
-            Webhook(hook, webhook, network)
+    for target, settings in config.targets.items():
+        if settings.streams is None or any(globs.could_match(it, (), [name]) for it in settings.streams):
+            target_of(config, target, network)
 
 
 class Discovery:

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
+M_ARENA_MAX = -8
 long_jobs: list[None] = []
 
 
@@ -58,6 +59,14 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)  # by default a thread back from its socket may wait 5 ms for its turn
     gc.freeze()
     gc.set_threshold(10_000)  # a page makes thousands of short-lived tuples, and no cycles
+
+
+def share_one_heap() -> None:
+    """glibc gives each new thread a heap of its own, and with thousands of streams their free space comes to 20 MB."""
+    with contextlib.suppress(ImportError, AttributeError):  # another C library
+        import ctypes
+
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def monotonic() -> float:

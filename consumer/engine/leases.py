@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from consumer.base.logs import log
 from consumer.base.runtime import Condition, monotonic, race
 from consumer.engine.handle import Destination, StreamHandle
-from consumer.engine.live import LiveStatus
-from consumer.errors import Retryable
+from consumer.engine.live import WORKING, LiveStatus
+from consumer.errors import ConsumerError, Retryable
+from consumer.reasons import State
 from consumer.store import schema, streams
 from consumer.store.database import Lock
-from consumer.store.streams import StreamRow
+from consumer.store.streams import Report, StreamRow
 from consumer.store.writer import Writer
 
 TICK_SECONDS = 1
@@ -130,11 +131,19 @@ class Leases:
                 await self._report([handle for name, handle in self.handles.items() if name in names])
             await asyncio.sleep(REPORT_GAP_SECONDS)
 
-    async def _report(self, handles: list[StreamHandle]) -> None:
+    async def report_stopped(self) -> None:
+        """One write for all, since the process may have to exit before each stream has let go."""
+        with contextlib.suppress(ConsumerError):
+            await self._report([it for it in self.handles.values() if it.live.state in WORKING], State.STOPPED)
+
+    async def _report(self, handles: list[StreamHandle], state: State | None = None) -> None:
+        def report(live: LiveStatus) -> Report:
+            return Report(state, verified_millis=live.verified_millis) if state else live.report()
+
         def write() -> None:
             with self.destination.database.write() as sql:
                 reports = {
-                    (writer.id, writer.owner): handle.live.report() for handle in handles if (writer := handle.writer)
+                    (writer.id, writer.owner): report(handle.live) for handle in handles if (writer := handle.writer)
                 }
                 streams.heartbeats(sql, reports, self.destination.now_millis())
 

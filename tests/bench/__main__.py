@@ -21,7 +21,7 @@ BENCHMARKS = {
     "sizes": ["size", "guard", "checking"],
     "repairing": ["repair", "cold_starts", "reader"],
     "effects": ["effects", "redis", "dead_receiver", "delivering"],
-    "fleets": ["into_postgres", "many_streams", "fairness"],
+    "fleets": ["into_postgres", "many_streams", "crowd", "failover", "globs", "fairness"],
     "migrating": ["migration"],
     "moving": ["move"],
     "searching": ["searching"],

@@ -5,8 +5,8 @@ import time
 import urllib.request
 
 from tests.bench.following import catch_up
-from tests.bench.rig import Rig, report, share_of_a_core, usage
-from tests.support import eventually
+from tests.bench.rig import COMMAND, Rig, report, share_of_a_core, usage
+from tests.support import eventually, free_port
 from tests.support.destinations import Cluster, PostgresSchema
 
 
@@ -40,6 +40,53 @@ def many_streams():
             note = f"{usage(daemon.pid)[1]:.0f} MB, {connections} connections; following in {ready:.1f} s"
             report(f"{count} idle streams on PostgreSQL", f"{share:.1%} of a core", note)
             report("  consumer status", f"{rig.command('status').seconds:.2f} s", pages)
+
+
+def count_following(schema, former_owners=()):
+    rows = schema.rows("SELECT owner FROM witness_streams WHERE state = 'following'")
+    return sum(owner not in former_owners for (owner,) in rows)
+
+
+def crowd():
+    with postgres() as (schema, destination), Rig("--streams", "2000", destination=destination, blank=True) as rig:
+        rig.once()
+        daemon = rig.daemon()
+        eventually(lambda: count_following(schema) == 2000, 120, 0.3)
+        time.sleep(6)
+        report("2,000 idle streams on PostgreSQL", f"{usage(daemon.pid)[1]:.0f} MB", "target 150 MB")
+        daemon.terminate()
+        daemon.wait()
+        report("  still following after SIGTERM", str(count_following(schema)), "target 0")
+
+
+def failover():
+    with postgres() as (schema, destination), Rig("--streams", "500", destination=destination) as rig:
+        writer = rig.daemon()
+        eventually(lambda: count_following(schema) == 500, 120, 0.2)
+        rig.background("env", f"CONSUMER_OPS__LISTEN=127.0.0.1:{free_port()}", COMMAND, "run")
+        time.sleep(4)
+        owners, started = {owner for (owner,) in schema.rows("SELECT owner FROM witness_streams")}, time.monotonic()
+        writer.kill()
+        eventually(lambda: count_following(schema, owners) == 500, 60, 0.1)
+        report("The last of 500 streams follows after a kill", f"{time.monotonic() - started:.1f} s", "target 5 s")
+
+
+def globs():
+    seconds = {}
+    for count in (1, 40):
+        with Rig("--streams", str(count)) as rig:
+            for number in range(count):
+                rig.write(4000 // count, "creates", agent_id=f"clerk-{number + 1}" if number else "clerk")
+            rig.once()
+            name = "search-cache" + "*" * (count > 1)
+            for verb, *more in (["diagnose"], ["verify"], ["audit"], ["reconcile", "--apply", "--evidence=bench"]):
+                seconds.setdefault(verb, []).append(rig.command(verb, name, *more).seconds)
+    for verb, (one, many) in seconds.items():
+        report(
+            f"{verb} over 40 streams, against one of their size",
+            f"{many / one:.1f} times",
+            f"{many:.2f} s; target 3 times",
+        )
 
 
 def fetch_seconds(rig, path):
