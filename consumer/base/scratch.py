@@ -19,7 +19,7 @@ class Scratch:
     @cached_property
     def _db(self) -> sqlite3.Connection:
         db = sqlite3.connect("", check_same_thread=False)
-        db.executescript(f"PRAGMA journal_mode = OFF; {self._schema}")
+        db.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -512; {self._schema}")
         weakref.finalize(self, db.close)
         return db
 

@@ -19,6 +19,7 @@ from consumer.ports import Verifiable
 from consumer.store.records import Records
 
 PAGES_AHEAD = 6
+PAGES_AHEAD_OF_REPAIR = 2  # while rows are being displaced, which needs the memory and is the slower side
 PART_RECORDS = (250, 4000)
 
 
@@ -36,13 +37,13 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
         AdaptiveSize(*PART_RECORDS),
     )
     fetched: list[ScanPage] = []
-    held = 0
+    held, ahead = 0, PAGES_AHEAD_OF_REPAIR
 
     async def fetch() -> None:
         nonlocal held
         pages = listing(stream, resume)
         while not fetched or fetched[-1].resume:
-            await signal.until(lambda: len(fetched) < PAGES_AHEAD)
+            await signal.until(lambda: len(fetched) < ahead)
             await room.acquire()
             held += 1
             fetched.append(await anext(pages))
@@ -50,11 +51,13 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
         await forever()
 
     async def compare() -> None:
-        nonlocal held
+        nonlocal held, ahead
         while True:
             await signal.until(lambda: fetched)
-            page, count = joined(fetched[: PAGES_AHEAD // 2])
-            await compare_page(stream, page, part_size, take)
+            page, count = joined(fetched[: ahead // 2])
+            displaced = await compare_page(stream, page, part_size, take)
+            if page.records or displaced:
+                ahead = PAGES_AHEAD_OF_REPAIR if displaced * 10 > len(page.records) else PAGES_AHEAD
             log(logging.DEBUG, "page", f"scanned {len(page.records):,} records", stream=stream.name)
             stream.on_scan(page.fraction)
             if not stream.writer:  # for a writer, only what it stores is progress
@@ -112,9 +115,9 @@ def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:
 
 async def compare_page(
     stream: Stream, page: ScanPage, part_size: AdaptiveSize, take: Callable[[Part], Awaitable[None]]
-) -> None:
-    """In parts, since the mirror may hold far more of a page's range than the source does."""
-    after, left, done = page.after, page.records, False
+) -> int:
+    """In parts, since the mirror may hold far more of a page's range than the source does. Counts displaced rows."""
+    after, left, done, displaced = page.after, page.records, False, 0
 
     def next_part(mirror: Records) -> list[Difference]:
         nonlocal after, left, done
@@ -135,3 +138,5 @@ async def compare_page(
             started = monotonic()
             await take(Part(page, difference, done and difference is differences[-1]))
             part_size.took(monotonic() - started)
+            displaced += len(difference.changed) + len(difference.removed)
+    return displaced
