@@ -1,8 +1,10 @@
 import contextlib
+import threading
 
 import pytest
 from hypothesis import settings
 
+from consumer.sandbox.faults import Faults
 from tests.support.destinations import Cluster, PostgresSchema, SqliteFile
 from tests.support.world import World
 
@@ -17,6 +19,25 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(
                 "destination", ["sqlite", "postgres"] if marked("both") else ["postgres"], indirect=True
             )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test fails if a fault that it added never fired, since it then tested less than it says."""
+    added, add = [], Faults.add
+
+    def noting(*arguments, **effects):
+        fault = add(*arguments, **effects)
+        if threading.current_thread() is threading.main_thread():  # else another fault queued it, as in a chain
+            added.append(fault)
+        return fault
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Faults, "add", noting)
+        result = yield
+    if unfired := [fault.route_suffix for fault in added if fault.times != 0 and not fault.fired]:
+        pytest.fail(f"The faults on these routes never fired: {unfired}", pytrace=False)
+    return result
 
 
 @pytest.fixture(scope="session")

@@ -18,5 +18,5 @@ def migration():
             load = rig.command("run", "--once", executable=old).until("loaded")
             run = rig.once()
             seconds = run.until("migrated")
-            note = f"{seconds:.0f} s against {load:.0f} s; {run.cost()}; target 1x, 80 MB"
+            note = f"{seconds:.0f} s against {load:.0f} s; {run.cost()}"
             report(f"Migrating {RECORDS:,} on {name}", f"{seconds / load:.2f}x the load", note)

@@ -18,5 +18,5 @@ def move():
         rig.config.write_text(in_postgres.replace(destination, 'url = "loaded.db"') + 'consumer_id = "second"\n')
         loads["SQLite"] = rig.once().until("loaded")
     for name, run in moves.items():
-        note = f"{run.seconds:.0f} s against {loads[name]:.0f} s; {run.cost()}; target 1x"
+        note = f"{run.seconds:.0f} s against {loads[name]:.0f} s; {run.cost()}"
         report(f"Moving {RECORDS:,} to {name}", f"{run.seconds / loads[name]:.2f}x the load", note)

@@ -20,7 +20,7 @@ RECONCILE = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
 @pytest.mark.parametrize("rule", [Cache, FiveSteps])
 def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(world, add_hook, rule):
     hook, chance = add_hook(rule=rule, message_bytes_max=20_000), random.Random(3)
-    hook.after = lambda message: Outgoing(503) if len(hook.messages) in (4, 30) else None
+    hook.after = lambda message: Outgoing(503) if len(hook.messages) in (4, 6) else None
     world.source.write(200, "mixed")
     backup = world.qilbee.backup()
     for _ in range(3):
@@ -36,6 +36,7 @@ def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(w
     eventually(lambda: "stream.halted" in hook.types())
     world.run(*RECONCILE)
     eventually(lambda: hook.types().count("stream.reconciled") > 1 and not waiting(world) and hook.equals(world.source))
+    assert len(hook.messages) > 6  # so both answers were lost
     bodies = {request.body for request in hook.requests}
     assert len(bodies) == len(set(hook.header("webhook-id")))
     sequences = [data["sequence"] for body in bodies if "sequence" in (data := json.loads(body)["data"])]

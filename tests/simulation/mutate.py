@@ -1,5 +1,6 @@
 """python -m tests.simulation.mutate [WORD ...] breaks each rule in a copy of the code, and names what catches it."""
 
+import compileall
 import functools
 import os
 import re
@@ -14,7 +15,7 @@ from tests.simulation.mutations import MUTATIONS
 
 ROOT = Path(__file__).parents[2]
 SEEDS = ["tests.simulation", "--seeds", "240", "--processes", "1", "--failures", "1"]
-PYTEST = ["pytest", "-q", "--tb=short", "-m", "", "-k", "not postgres"]
+PYTEST = ["pytest", "-q", "--tb=short", "--assert=plain", "-m", "", "-k", "not postgres"]
 FAILURE = re.compile(r"^seed \d+: .{0,70}|(?<=^FAILED )\S+", re.MULTILINE)
 AT_ONCE = 4  # a test that notices often waits for something that never comes
 
@@ -69,6 +70,7 @@ def main(words):
     checks = [SEEDS, *([*PYTEST, *tests[first::AT_ONCE]] for first in range(min(AT_ONCE, len(tests))))]
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(AT_ONCE) as pool:
         unchanged = copy(ROOT, Path(scratch, "unchanged"))
+        compileall.compile_dir(unchanged, quiet=1)  # once, and not in each copy
         done = pool.map(functools.partial(run, unchanged), checks, range(len(checks)))
         if failures := [it.stdout + it.stderr for it in done if it.returncode]:
             return "".join(failures) + "The unchanged code fails, so a failure would prove nothing. Mend that first."

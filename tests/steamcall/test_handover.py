@@ -85,9 +85,9 @@ def test_three_refusals_halt_and_a_later_reconcile_loads(world):
 @pytest.mark.parametrize("restored", [False, True])
 def test_a_killed_load_goes_on_where_it_was_or_starts_over_after_a_restore(world, restored):
     world.steam.write(450)
-    world.faults.add("/refreshes", delay=60, skip=3)
+    held = world.faults.add("/refreshes", delay=60, skip=3)
     daemon = world.start()
-    eventually(lambda: world.progress().get("records") == 300)
+    eventually(lambda: held.fired and world.progress().get("records") == 300)
     daemon.kill()
     world.faults.clear()
     world.requests.clear()
