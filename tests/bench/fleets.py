@@ -21,7 +21,7 @@ def into_postgres():
     with postgres() as (_, destination):
         rate, run, _ = catch_up(100_000, destination=destination)
     report("Catching up on 100,000 into PostgreSQL", f"{rate:,.0f}/s", run.cost())
-    report("  against SQLite", f"{rate / sqlite:.0%}", f"{sqlite:,.0f}/s; target 40%")
+    report("  against SQLite", f"{rate / sqlite:.0%}", f"{sqlite:,.0f}/s")
 
 
 def many_streams():
@@ -53,10 +53,10 @@ def crowd():
         daemon = rig.daemon()
         eventually(lambda: count_following(schema) == 2000, 120, 0.3)
         time.sleep(6)
-        report("2,000 idle streams on PostgreSQL", f"{usage(daemon.pid)[1]:.0f} MB", "target 150 MB")
+        report("2,000 idle streams on PostgreSQL", f"{usage(daemon.pid)[1]:.0f} MB")
         daemon.terminate()
         daemon.wait()
-        report("  still following after SIGTERM", str(count_following(schema)), "target 0")
+        report("  still following after SIGTERM", str(count_following(schema)))
 
 
 def failover():
@@ -68,7 +68,7 @@ def failover():
         owners, started = {owner for (owner,) in schema.rows("SELECT owner FROM witness_streams")}, time.monotonic()
         writer.kill()
         eventually(lambda: count_following(schema, owners) == 500, 60, 0.1)
-        report("The last of 500 streams follows after a kill", f"{time.monotonic() - started:.1f} s", "target 5 s")
+        report("The last of 500 streams follows after a kill", f"{time.monotonic() - started:.1f} s")
 
 
 def globs():
@@ -85,7 +85,7 @@ def globs():
         report(
             f"{verb} over 40 streams, against one of their size",
             f"{many / one:.1f} times",
-            f"{many:.2f} s; target 3 times",
+            f"{many:.2f} s",
         )
 
 
@@ -106,4 +106,4 @@ def fairness():
         for _ in range(5):
             time.sleep(3)  # long enough to be idle again
             delays.append(rig.seconds_to_show(mirror, "-2"))
-    report("A write beside a backlog of 1,000,000, slowest of 5", f"{max(delays):.2f} s", "target 2 s")
+    report("A write beside a backlog of 1,000,000, slowest of 5", f"{max(delays):.2f} s")

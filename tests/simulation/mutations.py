@@ -78,8 +78,8 @@ MUTATIONS = {
     "a replaced writer writes nothing": (WRITER, "            self._fence(sql)\n", "", "neither_write_nor_beat"),
     "a writer that missed its own commit writes nothing": (WRITER, "AND owner = ? AND version = ?", "AND owner = ? AND version >= ?", "missed_its_own_commit"),
     "a replaced writer cannot read itself back in": (WRITER, "row is None or row.owner != self.owner", "row is None", "neither_write_nor_beat"),
-    "a replaced writer releases nothing": (WRITER, 'WHERE id = ? AND owner = ?"""', 'WHERE id = ? AND ? <> \'\'"""', "neither_write_nor_beat"),
-    "a sign of life defeats a claim": (WRITER, "coalesce(heartbeat_millis, 0) = ?", "coalesce(heartbeat_millis, 0) >= ?", "shown_a_sign_of_life"),
+    "a replaced writer releases nothing": ("store/claims.py", 'SET owner = NULL {ours}", keys', 'SET owner = NULL"', "neither_write_nor_beat"),
+    "a sign of life defeats a claim": ("store/claims.py", " if seen(row) in current]", "]", "shown_a_sign_of_life"),
     "a cursor moves only from the version that was read": ("store/cursors.py", "AND name = ? AND version = ?", "AND name = ? AND version >= ?", "stale_cursor"),
     # Erasure
     "freed pages are zeroed": ("store/sqlite/database.py", "secure_delete = ON", "secure_delete = OFF", "deleted_in_any_state"),
