@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 
+from consumer.delivery import plan
 from consumer.net.listener import Outgoing
 from tests.commands.support import steamcall_stream
 from tests.effects.support import COPYING, Cache, FiveSteps, attempts, copied, queues, use_handler, waiting
@@ -235,3 +236,12 @@ def test_at_full_speed_through_a_restore_all_three_copies_end_equal_to_the_sourc
     reconcile(world)
     world.source.write(1000, "mixed")
     eventually(lambda: world.mirror() == copied(world) == world.source.visible() and hook.equals(world.source), 60, 0.5)
+
+
+def test_a_full_notice_follows_the_last_record_of_an_epoch_that_takes_many_plans(world, add_hook):
+    world.source.write(20 * plan.PLAN_MESSAGES, "creates")
+    world.once()
+    hook = add_hook(message_bytes_max=10_000)
+    world.once()
+    assert len(hook.messages) > plan.PLAN_MESSAGES + 1
+    assert hook.messages[-1]["data"].get("full") and hook.equals(world.source)

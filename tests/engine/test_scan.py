@@ -223,3 +223,11 @@ def test_a_verify_does_not_wait_for_ever_for_a_position_that_a_restore_took_away
     gate.open()
     eventually(lambda: daemon.logs("verified") or daemon.logs("halted"))
     assert world.mirror() == world.source.visible() or world.state() == ("halted", "history_incompatible")
+
+
+def test_the_witness_of_a_load_covers_what_its_later_pages_saw(world):
+    world.source.write(2500, "creates", words=2)
+    world.faults.add("/query", skip=1, before=world.source.create)
+    held = world.faults.add("/query", skip=1, delay=60)
+    world.start()
+    eventually(lambda: held.fired and world.witness() == (2500, 2501), 10)

@@ -200,6 +200,18 @@ def test_a_second_restore_loses_nothing_and_doubles_nothing(world, applied, answ
     assert json.dumps(records(world)).count("approved") == 1
 
 
+def test_a_write_that_is_lost_just_after_its_answer_is_made_again(world):
+    world.source.create("old")
+    with lost(world):
+        world.source.create("created")
+        before = texts(world)
+    reconcile(world)
+    backup = world.qilbee.backup()
+    world.faults.add("/commands", after=lambda: world.qilbee.restore(backup))
+    put_back(world)
+    assert texts(world) == before
+
+
 def test_a_review_follows_its_new_record_through_a_second_restore(world):
     with lost(world):
         world.source.review(world.source.create(), "approved")

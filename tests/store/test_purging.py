@@ -174,6 +174,21 @@ def test_prune_erases_before_it_returns(world):
     assert not lingers(world)
 
 
+@pytest.mark.parametrize("statement", ["DELETE FROM witness_displaced", "UPDATE witness_displaced SET record = NULL"])
+def test_the_end_of_a_kept_row_is_owed_an_erasure(world, statement):
+    loaded(world)
+    backup = world.qilbee.backup()
+    mirrored(world)
+    world.restore(backup)
+    reconcile(world)
+    with contextlib.closing(open_database(str(world.destination.path), "write")) as database:
+        list(database.erase(now=True))
+        with database.write() as sql:
+            assert sql.run(statement)
+        assert list(database.erase(now=True))[-1:] == [True]
+        assert not lingers(world)
+
+
 def test_a_reader_that_holds_the_text_keeps_the_duty_open(world):
     record = mirrored(world)
     with contextlib.closing(open_database(str(world.destination.path), "write")) as database:
