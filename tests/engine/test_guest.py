@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from consumer.sources.qilbeedb.budget import IDLE_POLLS_PER_SECOND
-from tests.engine.support import Traffic, loaded, until_polled
+from tests.engine.support import Traffic, following, loaded, until_polled
 from tests.support import eventually
 
 
@@ -62,3 +62,13 @@ def test_a_run_with_nothing_to_do_commits_nothing(world):
     traffic = Traffic(world)
     world.once()
     assert traffic.routes() == ["identity", "diagnose"]
+
+
+def test_commits_keep_the_stated_distance(world):
+    world.stream["commit_seconds"] = 60
+    world.source.write(5, "creates")
+    following(world)
+    world.source.create()
+    eventually(lambda: world.mirror() == world.source.visible())
+    until_polled(world, 10)
+    assert world.checkpoint() == 5
