@@ -23,11 +23,12 @@ from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
 PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
-PAGES_AHEAD_MAX = 32
+PAGES_AHEAD_MAX = 26
 PAGES_AHEAD_MAX_PER_SERVER = 48
 PAGE_BYTES = 2 * 2**20
 RECHECK_IDS_MAX = 2000
 GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a transaction
+SHARE_SECONDS = 0.02  # while a write is under way, how long to wait for more pages to share a diagnose
 BUSY_POLL_SECONDS = 0.04
 
 
@@ -119,6 +120,7 @@ class Feed:
         """One diagnose confirms all the pages whose reads were answered before it was sent."""
         while True:
             await self._signal.until(lambda: self._reading and self._reading[0].answered())
+            await self._signal.until(lambda: not self._applying, SHARE_SECONDS)
             pages = list(takewhile(Page.answered, self._reading))
             horizon = await self._diagnose([call for page in pages for call in page.calls])
             for page in pages:

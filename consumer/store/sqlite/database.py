@@ -29,7 +29,7 @@ WRITER_PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
     "secure_delete = ON",
-    "cache_size = -8192",
+    "cache_size = -4096",
     "wal_autocheckpoint = 4096",
     f"journal_size_limit = {64 * 2**20}",
 )
