@@ -74,7 +74,10 @@ class Dispatcher:
             return []
         found = {route: counted.get(route) if route in self._behind else None for route in self.targets}
         failures = {route: counts.failures for route, counts in self.counts.copy().items()}
-        return [(it or Queue(*route))._replace(failures=failures.get(route, 0)) for route, it in found.items()]
+        return [
+            (it or Queue(*route))._replace(failures=failures.get(route, 0), kind=self.targets[route].kind)
+            for route, it in found.items()
+        ]
 
     async def register(self) -> None:
         """Gives each new target its cursor. Call it before the streams start, or it may miss their first notice."""

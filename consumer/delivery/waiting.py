@@ -23,6 +23,7 @@ class Queue(NamedTuple):
     next_type: str | None = None
     error: str | None = None
     failures: int = 0  # by this process
+    kind: str = "webhook"
 
 
 class Filter(Protocol):

@@ -59,9 +59,9 @@ class Ops:
 
     def _status(self) -> Outgoing:
         failing = [
-            {"stream": queue.stream, "webhook": queue.webhook, "state": "retrying", "reason": queue.error}
-            for queue in self._worker.queues()
-            if queue.error and queue.messages
+            {"stream": it.stream, "webhook": it.webhook, "kind": it.kind, "state": "retrying", "reason": it.error}
+            for it in self._worker.queues()
+            if it.error and it.messages
         ]
         found = completed_json({"streams": statuses(self._worker.live_statuses()), "webhooks": failing})
         return Outgoing(200, (json.dumps(found, indent=2) + "\n").encode(), "application/json")

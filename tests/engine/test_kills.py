@@ -31,8 +31,11 @@ def test_kills_lose_nothing_and_the_checkpoint_never_passes_the_mirror(world, ro
     writer.start()
     positions = []
     try:
-        for _ in range(rounds):
-            requests, daemon = world.qilbee.count() + chance.randrange(25), world.start()
+        for number in range(rounds):
+            daemon = world.start()
+            if number % 4 == 3:  # or every kill might come before its first write
+                eventually(lambda: (world.witness()[0] or 0) > positions[-1], every=0.002)
+            requests = world.qilbee.count() + chance.randrange(25)
             eventually(lambda requests=requests: world.qilbee.count() >= requests, every=0.002)
             time.sleep(chance.uniform(0, 0.02))
             assert daemon.kill().code == -9

@@ -43,6 +43,9 @@ class Mirror:
     def held(self, ids):
         return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row else {}
 
+    def marks(self, ids):
+        return {}
+
     def texts(self, ids):
         return {KEY: self.row.json}
 

@@ -63,7 +63,8 @@ def test_several_halts_are_offered_the_bulk_repair(world, paste):
     *_, preview, procedure = hints_in(world.run("status", code=3).out)
     assert paste(procedure).startswith("## history_incompatible\n")
     repair = hints_in(paste(preview))[-1]
-    assert paste(repair.replace("REF", "INC-1")).count("Reconciled ") == 2
+    assert "Reconciled " in paste(repair.replace("REF", "INC-1"))
+    assert world.rows("SELECT count(*) FROM witness_history WHERE kind = 'reconciled'") == [(2,)]
 
 
 def test_errors_json_and_the_doctor_s_table_name_the_config_and_the_mirror_does_not(world):

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from consumer.errors import Fenced
 from consumer.store import cursors, open_database, streams
+from consumer.store.claims import Claim, claim
 from consumer.store.streams import Report
-from consumer.store.writer import Writer
 
 pytestmark = pytest.mark.both
 
@@ -20,7 +20,7 @@ def writer(destination):
         with database.write() as sql:
             streams.register(sql, {"cache": "qilbeedb"})
             row = streams.named(sql, "cache", 0)
-        yield Writer.claim(database, row, "daemon:only", 1)
+        yield claim(database, [Claim(row, "daemon:only")], 1)["daemon:only"]
 
 
 def test_a_writer_that_missed_its_own_commit_must_read_again(writer):
