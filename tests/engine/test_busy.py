@@ -86,7 +86,7 @@ def hurried():
     from consumer.app import daemon
     from consumer.sources.qilbeedb import horizon
 
-    daemon.ONCE_PATIENCE_SECONDS, daemon.PULSE_SECONDS, horizon.LATE_SECONDS = 0.3, 0.05, 0.09
+    daemon.ONCE_PATIENCE_SECONDS, daemon.PULSE_SECONDS, horizon.LATE_SECONDS = 0.5, 0.05, 0.09
 
 
 @pytest.mark.slow

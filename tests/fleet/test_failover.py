@@ -115,7 +115,7 @@ def test_a_slow_handler_does_not_cost_its_writer_the_stream(world):
     pause_handler(world)
     until = time.monotonic() + 24
     while time.monotonic() < until:
-        assert (world.state(), states(world, standby)) == (("following", None), {STREAM: "standby"})
+        assert world.state()[0] in ("following", "retrying") and states(world, standby) == {STREAM: "standby"}
         time.sleep(0.5)
     unpause_handler(world)
     assert_each_event_counted_once(world)

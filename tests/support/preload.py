@@ -6,6 +6,7 @@ from importlib import import_module
 import httpcore  # noqa: F401
 import psycopg  # noqa: F401
 import pytest  # noqa: F401
+import sqlite_utils  # noqa: F401
 
 import consumer.app.daemon
 import consumer.ops.service
