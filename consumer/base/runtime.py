@@ -59,7 +59,10 @@ def tune_interpreter() -> None:
     sys.setswitchinterval(0.0005)  # by default a thread back from its socket may wait 5 ms for its turn
     gc.freeze()
     gc.set_threshold(10_000)  # a page makes thousands of short-lived tuples, and no cycles
-    # glibc gives each new thread a heap of its own, and their free space comes to between 4 and 20 MB.
+
+
+def share_one_heap() -> None:
+    """glibc gives each new thread a heap of its own, and with thousands of streams their free space comes to 20 MB."""
     with contextlib.suppress(ImportError, AttributeError):  # another C library
         import ctypes
 

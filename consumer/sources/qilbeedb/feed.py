@@ -23,7 +23,7 @@ from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
 PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
-PAGES_AHEAD_MAX = 26
+PAGES_AHEAD_MAX = 24
 PAGES_AHEAD_MAX_PER_SERVER = 48
 PAGE_BYTES = 2 * 2**20
 RECHECK_IDS_MAX = 2000
