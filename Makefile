@@ -30,8 +30,8 @@ mutate: .venv/installed-dev
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bench: .venv/installed-bench
-	$(BIN)/python -m tests.bench $(ARGS)
+bench: .venv/installed-bench .venv/plain/installed
+	CONSUMER=$(CURDIR)/.venv/plain/bin/consumer $(BIN)/python -m tests.bench $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -46,4 +46,10 @@ $(BIN)/python:
 
 .venv/installed-bench: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
+	@touch $@
+
+# The worker as users install it: our libraries load more when the test tools are there.
+.venv/plain/installed: pyproject.toml | $(BIN)/python
+	$(PYTHON) -m venv .venv/plain
+	.venv/plain/bin/python -m pip install --quiet --editable '.[postgres,redis]'
 	@touch $@

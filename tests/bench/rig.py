@@ -16,7 +16,7 @@ from typing import NamedTuple
 from consumer.sandbox.host import Remote
 from tests.support import eventually, free_port
 
-COMMAND = str(Path(sys.executable).with_name("consumer"))
+COMMAND = os.environ.get("CONSUMER") or str(Path(sys.executable).with_name("consumer"))
 STREAM = "search-cache"
 
 
