@@ -121,7 +121,7 @@ class Rig(contextlib.ExitStack):
         """A figure counts only if the mirror is right. `rows` queries a destination other than the SQLite file."""
         rows, digest, after = rows or self.rows, hashlib.sha256(), ""
         query = """SELECT record_id, record FROM witness_records WHERE record_id > ?
-            AND stream_id = (SELECT id FROM witness_streams WHERE name = ?) ORDER BY record_id LIMIT 1000"""
+            AND stream_id = (SELECT id FROM witness_streams WHERE name = ?) ORDER BY record_id LIMIT 50"""
         while page := rows(query, [after, STREAM]):  # in pages, since a child's peak memory starts from ours
             digest.update("".join(record + "\n" for _, record in page).encode())
             after = page[-1][0]
