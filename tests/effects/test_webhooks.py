@@ -69,9 +69,11 @@ def test_after_our_own_database_goes_back_a_full_reconcile_clears_what_is_stale(
     world.destination.lose() if mishap == "lost" else world.destination.restore(backup)
     world.source.delete(stale)
     world.once(code=3)
+    before = len(hook.messages)
     world.run(*RECONCILE)
     world.once()
     assert hook.equals(world.source)
+    assert hook.types()[before:].count("stream.reconciled") == 1  # an early one would sweep what is still to come
     assert hook.types()[-2:] == ["records.changed", "stream.reconciled"] and hook.messages[-1]["data"]["full"]
     assert "stream.halted" not in hook.types()
     assert len(set(hook.header("webhook-id"))) == len(hook.requests)
