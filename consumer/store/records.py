@@ -20,6 +20,7 @@ REINDEXED_ROWS = 1000
 RANGE_BYTES = 4 * 2**20
 EVIDENCE = """coalesce((SELECT e.evidence FROM witness_evidence e
     WHERE e.stream_id = witness_records.stream_id AND e.id = witness_records.id), evidence)"""
+MARK_COLUMNS = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis", "evidence")
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
 
@@ -153,8 +154,7 @@ class Records:
             )
             for key, it in enumerate(removals, key_of(stream_id, after + 1))
         ]
-        columns = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis", "evidence")
-        self.sql.insert("witness_marks", columns, rows)
+        self.sql.insert("witness_marks", MARK_COLUMNS, rows)
 
     def set_evidence(self, evidence: Mapping[str, str]) -> None:
         """For rows and marks that stay as they are. A row's goes beside it, which spares rewriting its page."""
@@ -163,10 +163,10 @@ class Records:
         if rows:
             self._drop_evidence([key for _, key, _ in rows])
             self.sql.insert("witness_evidence", ("stream_id", "id", "evidence"), rows)
-        columns = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis")
-        if marks := self._select(", ".join(columns), "witness_marks", [it for it in evidence if not self._known[it]]):
+        kept_columns = ", ".join(MARK_COLUMNS[:-1])
+        if marks := self._select(kept_columns, "witness_marks", [it for it in evidence if not self._known[it]]):
             self.delete("witness_marks", [mark[2] for mark in marks])
-            self.sql.insert("witness_marks", (*columns, "evidence"), [(*mark, evidence[mark[2]]) for mark in marks])
+            self.sql.insert("witness_marks", MARK_COLUMNS, [(*mark, evidence[mark[2]]) for mark in marks])
 
     def set_notes(self, notes: Mapping[str, Note | None]) -> None:
         self.delete("witness_unsettled", notes)

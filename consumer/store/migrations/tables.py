@@ -1,7 +1,8 @@
 """How a table is described, and what a migration may do to a database."""
 
-from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 from consumer.store.database import Sql
 
@@ -43,8 +44,8 @@ class Editor(Protocol):
     def exclude_writers(self) -> None:
         """Waits for each write that is under way, and makes later ones wait for this transaction."""
 
-    def indexes_deferred(self, table: str) -> AbstractContextManager[None]:
-        """For filling a table: its ordinary indexes are built at the end."""
+    def indexes(self, table: str) -> list[tuple[Any, ...]]:
+        """The name of each ordinary index, and the statement that makes it."""
 
     def refusing(self, query: str, message: str) -> str:
         """A query with the same columns that always fails with this message."""
@@ -72,4 +73,15 @@ class Editor(Protocol):
 def create(editor: Editor, table: Table) -> None:
     editor.create_table(table)
     for statement in table.index_statements():
+        editor.sql.run(statement)
+
+
+@contextlib.contextmanager
+def indexes_deferred(editor: Editor, table: str) -> Iterator[None]:
+    """For filling a table: its ordinary indexes are built at the end."""
+    indexes = editor.indexes(table)
+    for name, _ in indexes:
+        editor.sql.run(f"DROP INDEX {name}")
+    yield
+    for _, statement in indexes:
         editor.sql.run(statement)

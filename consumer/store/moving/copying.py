@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from consumer.errors import ConsumerError
 from consumer.store import schema, streams
 from consumer.store.database import Database, Sql
-from consumer.store.migrations.tables import Editor
+from consumer.store.migrations.tables import Editor, indexes_deferred
 from consumer.store.streams import Fill
 
 RECORDS = "witness_records"
@@ -29,7 +29,7 @@ def copy_mirror(old: Database, editor: Editor, advance: Callable[[float], None])
     for table in (name for name in schema.TABLES if name not in NOT_COPIED):
         columns = [column for column in editor.columns(table) if (table, column) != (RECORDS, "search_text")]
         query, sent = f"SELECT {', '.join(columns)} FROM {table}", 0
-        with editor.indexes_deferred(table), old.read() as sql:
+        with indexes_deferred(editor, table), old.read() as sql:
             if table == RECORDS:
                 sent = copy_records(sql, new, columns, advance)
             else:

@@ -1,7 +1,6 @@
 """Changes to the schema on PostgreSQL, as an ordinary user."""
 
-import contextlib
-from collections.abc import Iterator
+from typing import Any
 
 from psycopg.sql import Identifier, Literal
 
@@ -49,18 +48,12 @@ class PostgresEditor:
         """Every write reads this table first."""
         self.sql.run("LOCK TABLE witness_schema")
 
-    @contextlib.contextmanager
-    def indexes_deferred(self, table: str) -> Iterator[None]:
-        indexes = self.sql.rows(
+    def indexes(self, table: str) -> list[tuple[Any, ...]]:
+        return self.sql.rows(
             """SELECT indexrelid::regclass::text, pg_get_indexdef(indexrelid) FROM pg_index
             WHERE indrelid = ?::regclass AND NOT indisprimary""",
             [table],
         )
-        for name, _ in indexes:
-            self.sql.run(f"DROP INDEX {name}")
-        yield
-        for _, statement in indexes:
-            self.sql.run(statement)
 
     def refusing(self, query: str, message: str) -> str:
         return f"SELECT * FROM ({query}) shown WHERE (SELECT witness_check({Literal(message).as_string()}))"

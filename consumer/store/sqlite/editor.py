@@ -1,9 +1,7 @@
 """Changes to the schema on SQLite."""
 
-import contextlib
-from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from consumer.store.database import Sql
 from consumer.store.migrations.tables import Table
@@ -43,15 +41,9 @@ class SqliteEditor:
     def exclude_writers(self) -> None:
         """A write transaction already holds the whole file."""
 
-    @contextlib.contextmanager
-    def indexes_deferred(self, table: str) -> Iterator[None]:
+    def indexes(self, table: str) -> list[tuple[Any, ...]]:
         query = "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = ? AND sql IS NOT NULL"
-        indexes = self.sql.rows(query, [table])
-        for name, _ in indexes:
-            self.sql.run(f"DROP INDEX {name}")
-        yield
-        for _, statement in indexes:
-            self.sql.run(statement)
+        return self.sql.rows(query, [table])
 
     def refusing(self, query: str, message: str) -> str:
         """Only a trigger may RAISE, but the error for a bad JSON path quotes it."""
