@@ -1,33 +1,11 @@
-"""What replaces the real runtime: a clock that jumps, and lanes whose every delay comes from the seed."""
+"""What replaces the real runtime: lanes whose every delay comes from the seed."""
 
-import asyncio
-import selectors
 from collections import deque
 from random import Random
 
 from consumer.errors import ConsumerError
 
 START = 1_800_000_000.0
-
-
-class Clock(selectors.SelectSelector):
-    """Where the loop would wait, time passes at once."""
-
-    elapsed = 0.0
-
-    def select(self, timeout=None):
-        assert timeout is not None, "deadlock: every coroutine waits, and no timer is set"
-        self.elapsed += timeout
-        return []
-
-
-class Loop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self.clock = Clock()
-        super().__init__(self.clock)
-
-    def time(self):
-        return self.clock.elapsed
 
 
 class WouldBlock(Exception):
@@ -52,7 +30,7 @@ class Machine:
     def executor(self, name, width, watched=True):
         if name == "files":
             return Immediate()
-        return self._executors.setdefault(name, Executor(self, width))
+        return self._executors.get(name) or self._executors.setdefault(name, Executor(self, width))
 
     def kill(self):
         """Its coroutines unwind, but nothing that they ask for is done any more."""

@@ -1,6 +1,9 @@
 """What must hold at every write and every commit, and at the end."""
 
+import functools
 import json
+
+import msgspec
 
 from consumer.store import streams
 from consumer.store.words import words
@@ -17,6 +20,12 @@ CAUSES = {
     "recovery_required": {"restore", "retention"},
     "protocol_violation": {"many restores"},
 }
+NOTE_DELETED = "INSERT OR IGNORE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'"
+
+
+@functools.lru_cache(4)
+def progress_in(text):
+    return msgspec.json.decode(text, type=streams.Progress)
 
 
 class Oracle:
@@ -29,8 +38,8 @@ class Oracle:
         return streams.named(self._disk.connection, self._world.name, 0)
 
     def progress(self):
-        row = self.row()
-        return row.progress if row else streams.Progress()
+        found = self._disk.rows("SELECT progress FROM witness_streams WHERE name = ?", self._world.name)
+        return progress_in(found[0][0] if found else "{}")
 
     def stored(self):
         return dict(self._disk.rows("SELECT record_id, record FROM witness_records"))
@@ -52,7 +61,7 @@ class Oracle:
             self._disk.rows("REPLACE INTO oracle_scanned VALUES (?, ?)", name, now.witness)
         if not now.handler:
             self._disk.rows("INSERT OR IGNORE INTO oracle_unhandled SELECT event_id FROM witness_seen")
-        self._disk.rows("REPLACE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'")
+        self._disk.rows(NOTE_DELETED)
         if losses and now.scan and not was.scan:
             losses.reconcile_begins()
         for row in self._kept() - kept if losses and was.scan else ():
@@ -82,8 +91,9 @@ class Oracle:
             (START + world.loop.time()) * 1000,
         )
         self._absent_since = {key: self._absent_since.get(key, now_millis) for key in absent}
-        verified_millis = self.row().report.verified_millis or 0
-        assert all(since >= verified_millis for since in self._absent_since.values()), "verified with a dropped row"
+        if absent:
+            verified_millis = self.row().report.verified_millis or 0
+            assert min(self._absent_since.values()) >= verified_millis, "verified with a dropped row"
 
     def _check_cause(self, progress):
         halt, world = progress.halt, self._world

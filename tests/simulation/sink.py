@@ -1,7 +1,5 @@
 """A user's sink that follows docs/sinks.md, over a store that fails, is flushed and goes back to snapshots."""
 
-import json
-
 
 class Store:
     def __init__(self, world):
@@ -44,7 +42,7 @@ class Store:
     def describe(self, visible):
         """What is not in step. An expiry must be the mirror's, inherited or not."""
         puts = [put for _, put in self.records.values()]
-        if {it.record_id: json.loads(it.json) for it in puts} != {k: json.loads(v) for k, v in visible.items()}:
+        if {it.record_id: it.json for it in puts} != visible:
             return f"the sink differs: {sorted(self.records.keys() ^ visible.keys())[:3]}"
         expiries = dict(self.world.disk.rows("SELECT record_id, expires_at_millis FROM witness_records"))
         if {it.record_id: it.expires_at_millis for it in puts} != expiries:

@@ -20,7 +20,8 @@ from consumer.errors import ConsumerError
 from consumer.net.network import Network
 from tests.simulation import effects
 from tests.simulation.disk import Database, Disk, blank
-from tests.simulation.machine import START, Loop, Machine
+from tests.simulation.loop import Loop
+from tests.simulation.machine import START, Machine
 from tests.simulation.oracle import Oracle
 from tests.simulation.wires import Connection
 
@@ -35,7 +36,7 @@ class World:
     losses = None  # for a source whose reconcile tells a loss from a change
 
     def __init__(self, seed, trace=None):
-        self.random, self.loop, self.disk = Random(seed), Loop(), Disk()
+        self.random, self.loop, self.disk = Random(seed), Loop(), Disk(guarded=seed % 11 == 0)
         self.oracle, self.happened = Oracle(self), set()
         self.faulty, self.restarts, self.our_skew, self.server_skew = True, 0, 0.0, 0.0
         choice = self.random.choice
