@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from pydantic import TypeAdapter, ValidationError
 
 from consumer.app import assembly
 from consumer.base.files import new_file, require_absent
@@ -15,7 +16,6 @@ from consumer.cli.jobs import run_job
 from consumer.cli.options import config_option, json_option, key_options
 from consumer.cli.output import print_json, say
 from consumer.config import values
-from consumer.config.section import read
 from consumer.errors import Blocked, Misconfigured
 from consumer.sources import registry
 from consumer.sources.descriptor import Table
@@ -76,7 +76,7 @@ def init(
     require_usable(name, values.GroupName if grouped else values.Name, destination)
     scope: Table = {field: list(it) if len(set(it)) > 1 else next(iter(it), None) for field, it in ids.items()}
     scope["visibility"] = visibility
-    variable = registry.descriptor(source).settings().api_key_env
+    variable = registry.descriptor(source).settings().model_fields["api_key_env"].default
     if not (key_file or key_env or os.environ.get(variable, "").strip()):
         raise Misconfigured(f"${variable} is not set. Put the key in it, or name its file with --key-file.")
     given: Table = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
@@ -129,6 +129,6 @@ def require_usable(name: str | None, kind: Any, destination: str) -> None:
     if mistake := mistake_in(destination):
         raise Misconfigured(mistake)
     try:
-        read(kind | None, name)
-    except ValueError as error:
-        raise Misconfigured(f"--name {error}.") from None
+        TypeAdapter(kind | None).validate_python(name)
+    except ValidationError as error:
+        raise Misconfigured(f"--name {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None

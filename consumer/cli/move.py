@@ -40,7 +40,7 @@ def move(
     if (to is not None) + (to_file is not None) + cancel != 1:
         raise click.UsageError("Give one of --to, --to-file and --cancel.")
     config = load(path)
-    source = moving.Place(config.destination_url(), config.destination.schema)
+    source = moving.Place(config.destination_url(), config.destination.schema_name)
     if cancel:
         with explained(""):
             cancelled = moving.cancel(source)

@@ -70,7 +70,7 @@ def search(
     for known in matching(rows.keys() & config.streams, name):
         with explained(known):
             rows[known].progress.require_binding(config.stream(known).binding)
-    url, schema = config.destination_url(), config.destination.schema
+    url, schema = config.destination_url(), config.destination.schema_name
     with Mirror(url, schema=schema, allow_stale=allow_stale, verified_within=verified_within) as mirror:
         try:
             hits = mirror.search(name, text, any=any_term, limit=limit, private=private, **filters)

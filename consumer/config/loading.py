@@ -1,18 +1,25 @@
 """Reads the config file, lays the environment over it, and words its mistakes."""
 
+import operator
 import os
 import re
 import tomllib
 import unicodedata
 from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
+
+from pydantic import ValidationError, create_model
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource, SettingsError
 
 from consumer.base.secrets import read_text
 from consumer.config import values
-from consumer.config.environment import environment, variables
-from consumer.config.section import MISSING, UNKNOWN, Mistakes, Place, Section
-from consumer.config.settings import Config, source_names, stream_classes
+from consumer.config.remote import Section
+from consumer.config.settings import Config
 from consumer.errors import Misconfigured
 from consumer.sources import registry
 
@@ -39,13 +46,13 @@ def load(path: Path) -> Config:
         raise Misconfigured(f"{path} is not valid TOML: {error}. {toml_advice(text, error)}") from None
     except RecursionError:
         raise too_deep from None
-    if unknown := set(settings) - set(Config.fields()):
+    if unknown := set(settings) - set(Config.model_fields):
         raise Misconfigured(f"{path}: {unknown_setting((min(unknown),))}")
     reset = values.folder.set(path.absolute().parent)
     try:
-        return Config.read(settings)
-    except Mistakes as error:
-        mistakes = dict.fromkeys(worded(*mistake) for mistake in error.found[:MISTAKES_SHOWN])
+        return Config(**settings)
+    except ValidationError as error:
+        mistakes = dict.fromkeys(worded(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
         overrides = [f"These variables override it: {', '.join(variables())}."] if variables() else []
         raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes, *overrides])) from None
     finally:
@@ -58,6 +65,32 @@ def toml_advice(text: str, error: ValueError) -> str:
     if line and (odd := re.search("[\xa0\u200b\u2018\u2019\u201c\u201d]", text.split("\n")[int(line[1]) - 1])):
         return f"That line holds a {unicodedata.name(odd[0]).lower()}: type it again with plain spaces and quotes."
     return "Correct that line."
+
+
+def variables() -> list[str]:
+    """Kubernetes injects names such as CONSUMER_PORT. Only those with a double underscore are ours."""
+    return sorted(name for name in os.environ if name.startswith("CONSUMER_") and "__" in name)
+
+
+def environment() -> dict[str, Any]:
+    if not variables():
+        return {}
+    # A variable is text or JSON by its setting's type, so the parser must know every source's settings.
+    tables: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
+    source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(tables, {}), groups=(tables, {})))
+    source.env_vars = {name.lower(): os.environ[name] for name in variables()}
+    for name in variables():
+        if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:
+            raise Misconfigured(f"${name} names no section of the config. Correct it or unset it.")
+    try:
+        return source()
+    except SettingsError as error:
+        raise Misconfigured(f"A CONSUMER_ variable is malformed: {error}. Correct it or unset it.") from None
+
+
+def stream_classes() -> list[type[Section]]:
+    streams = [registry.descriptor(name).settings() for name in registry.NAMES]
+    return [*streams, *filter(None, (it.group_class() for it in streams))]
 
 
 def as_variable(name: str) -> str:
@@ -84,7 +117,7 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     for source, inherited in defaults.items():
         if source not in registry.NAMES:
             raise Misconfigured(f"In defaults.{source[:200]}, the name after the dot must be {source_names()}.")
-        known = registry.descriptor(source).settings().fields()
+        known = registry.descriptor(source).settings().model_fields
         if isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
             raise Misconfigured(unknown_setting(("defaults", source, min(unknown))))
     return settings | {
@@ -100,31 +133,35 @@ def inheriting(name: str | None, own: Any, defaults: dict[str, Any]) -> Any:
     stream, inherited = registry.descriptor(source).settings(), defaults.get(source, {})
     if name is not None:
         return stream.implied(name) | overlaid(inherited, own)
-    known = (stream.group_class() or stream).fields()
+    known = (stream.group_class() or stream).model_fields
     return overlaid({key: inherited[key] for key in known if key in inherited}, own)
 
 
-def worded(place: Place, said: str) -> str:
-    place = tuple(part[:200] for part in place)
-    if said == UNKNOWN:
+def source_names() -> str:
+    return " or ".join(f'"{name}"' for name in registry.NAMES)
+
+
+def worded(mistake: ErrorDetails) -> str:
+    place = tuple(str(part)[:200] for part in mistake["loc"] if part != "[key]")
+    if mistake["type"] == "extra_forbidden":
         return unknown_setting(place)
-    if said == MISSING:
+    if mistake["type"] == "missing":
         return f"{'.'.join(place)} is missing. Add it: config.example.toml shows how."
-    return f"{'.'.join(place) or 'config'}: {said}."
+    if mistake["type"] == "unknown_source":
+        return f"{'.'.join(place)}.source must be {source_names()}."
+    return f"{'.'.join(place) or 'config'}: {mistake['msg'].removeprefix('Value error, ')}."
 
 
-def unknown_setting(place: Place) -> str:
+def unknown_setting(place: tuple[str, ...]) -> str:
     variable = "CONSUMER_" + "__".join(map(as_variable, place))
     shown = f"${variable}" if variable in os.environ else ".".join(place)[:400]
     if place[-1] in ("api_key", "key", "token", "secret"):
         return f"{shown} is not a setting. A secret goes in a file of its own: see api_key_file and secret_file."
-    known, sections = set(Config.fields()), [*stream_classes(), *Section.__subclasses__()]
+    known, sections = set(Config.model_fields), [*stream_classes(), *Section.__subclasses__()]
     for section in sections:
         sections.extend(section.__subclasses__())
-        known.update(section.fields())
+        known.update(field.alias or name for name, field in section.model_fields.items())
     if place[-1] in known:
         return f"{shown} does not belong in that section. Move it or remove it."
-    from difflib import get_close_matches
-
     close = get_close_matches(place[-1].lower(), sorted(known), 1)
     return f"{shown} is not a setting. " + (f"Did you mean {close[0]}?" if close else "Remove it.")

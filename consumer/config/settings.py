@@ -1,11 +1,14 @@
 """The settings, with their defaults and limits. Those of one source are in its folder."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from consumer.base import globs
 from consumer.base.location import is_postgres, mistake_in
@@ -13,31 +16,28 @@ from consumer.base.secrets import read_secret
 from consumer.base.text import listed
 from consumer.config import values
 from consumer.config.members import Member, ScopeFields
-from consumer.config.remote import Remote
-from consumer.config.section import Mistakes, ReadBy, Section, read
+from consumer.config.remote import Remote, Section
 from consumer.config.targets import SinkSettings, WebhookSettings
 from consumer.errors import Misconfigured
 from consumer.model import Indexing
 from consumer.sources import registry
 
-SchemaName = Annotated[
-    str, values.matching("[a-z_][a-z0-9_]{0,62}", "up to 63 lower-case letters, digits or '_', with no digit first")
-]
-
 
 class DestinationSettings(Section):
-    url: Annotated[str, values.filled] | None = field(default=None, repr=False)
+    url: str | None = Field(None, repr=False, min_length=1)
     url_file: values.File | None = None
-    schema: SchemaName | None = None
+    schema_name: str | None = Field(None, alias="schema", pattern=r"^[a-z_][a-z0-9_]{0,62}$")
 
-    def check(self) -> None:
+    @model_validator(mode="after")
+    def one_url(self) -> Self:
         if (self.url is None) == (self.url_file is None):
             raise ValueError("needs exactly one of url and url_file")
+        return self
 
 
 class Ops(Section):
     listen: values.Address = "127.0.0.1:9464"
-    stuck_seconds: Annotated[float, values.within(1)] = 60
+    stuck_seconds: float = Field(60, ge=1)
 
 
 class Receiver(Section):
@@ -52,7 +52,7 @@ class BaseStream(Remote):
     api_key_file: values.File | None = None
     api_key_env: values.Variable
     handler: values.HandlerName | None = None
-    poll_seconds: Annotated[float, values.within(0.02, 3600)] = 1
+    poll_seconds: float = Field(1, ge=0.02, le=3600)
 
     @classmethod
     def implied(cls, name: str) -> dict[str, Any]:
@@ -68,11 +68,11 @@ class BaseStream(Remote):
     def from_options(cls, table: dict[str, Any]) -> Self:
         """For `init`, whose mistakes are in its options and not in a file."""
         try:
-            return cls.read(table)
-        except Mistakes as mistakes:
-            place, said = mistakes.found[0]
-        said = said.replace("set allow_plain_http = true", "--allow-plain-http")
-        raise Misconfigured(f"The {'.'.join(place) or 'URL'} {said}. Nothing was written.")
+            return cls.model_validate(table)
+        except ValidationError as error:
+            mistake = error.errors()[0]
+        said = mistake["msg"].removeprefix("Value error, ").replace("set allow_plain_http = true", "--allow-plain-http")
+        raise Misconfigured(f"The {'.'.join(map(str, mistake['loc'])) or 'URL'} {said}. Nothing was written.")
 
     @property
     def binding(self) -> dict[str, str | None]:
@@ -109,7 +109,7 @@ class BaseStream(Remote):
         return None
 
 
-class BaseGroup(BaseStream, ABC):
+class BaseGroup(BaseStream):
     """Stands for one stream for each scope that it matches."""
 
     @abstractmethod
@@ -125,40 +125,44 @@ class BaseGroup(BaseStream, ABC):
 
 def of_its_source(table: Any, *, group: bool = False) -> Any:
     """Reads a stream's or a group's table with the settings class of the source that it names."""
-    if str(read(dict[str, Any], table).get("source")) not in registry.NAMES:
-        raise Mistakes([(("source",), f"must be {source_names()}")])
+    if not isinstance(table, dict):
+        return table
+    if str(table.get("source")) not in registry.NAMES:
+        raise PydanticCustomError("unknown_source", "names no source")
     stream = registry.descriptor(table["source"]).settings()
     if (kind := stream.group_class() if group else stream) is None:
         raise ValueError(f"{table['source']} has no scopes to make a group of. Move it to [streams]")
-    return kind.read(table)
+    return kind.model_validate(table)
 
 
-def source_names() -> str:
-    return " or ".join(f'"{name}"' for name in registry.NAMES)
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="CONSUMER_", env_nested_delimiter="__", extra="forbid")
 
-
-def stream_classes() -> list[type[Section]]:
-    streams = [registry.descriptor(name).settings() for name in registry.NAMES]
-    return [*streams, *filter(None, (it.group_class() for it in streams))]
-
-
-AnyStream = Annotated[BaseStream, ReadBy(of_its_source)]
-AnyGroup = Annotated[BaseGroup, ReadBy(partial(of_its_source, group=True))]
-
-
-class Config(Section):
     destination: DestinationSettings
-    ops: Ops = field(default_factory=Ops)
+    ops: Ops = Field(default_factory=Ops)
     receiver: Receiver | None = None
-    defaults: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
-    streams: dict[values.Name, AnyStream] = field(default_factory=dict)
-    groups: dict[values.GroupName, AnyGroup] = field(default_factory=dict)
-    webhooks: dict[values.Name, WebhookSettings] = field(default_factory=dict)
-    sinks: dict[values.Name, SinkSettings] = field(default_factory=dict)
-    _folder: Path = field(default_factory=values.folder.get)
-    _members: dict[str, Member] = field(default_factory=dict)
+    defaults: dict[str, dict[str, Any]] = {}
+    streams: dict[values.Name, Annotated[BaseStream, BeforeValidator(of_its_source)]] = {}
+    groups: dict[values.GroupName, Annotated[BaseGroup, BeforeValidator(partial(of_its_source, group=True))]] = {}
+    webhooks: dict[values.Name, WebhookSettings] = {}
+    sinks: dict[values.Name, SinkSettings] = {}
+    _folder: Path = Path()
+    _members: dict[str, Member] = {}
 
-    def check(self) -> None:
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `loading` has merged the environment in, under the file's own names
+
+    @model_validator(mode="after")
+    def consistent(self) -> Self:
+        self._folder = values.folder.get()
         bound: dict[str, str] = {}
         for name, stream in self.streams.items():
             if (twin := bound.setdefault(repr(stream.binding), name)) != name:
@@ -170,6 +174,7 @@ class Config(Section):
         for name, target in self.targets.items():
             if unknown := [it for it in target.streams or () if not globs.could_match(it, self.streams, self.groups)]:
                 raise ValueError(f"{self.kind_of(name)}s.{name}.streams names {min(unknown)!r}, which is no stream")
+        return self
 
     @property
     def folder(self) -> Path:
@@ -193,7 +198,9 @@ class Config(Section):
                 streams[member.name] = (
                     self.streams[member.name] if known.get(member.name) == member else group.stream(member)
                 )
-        return replace(self, streams=streams, _members=members)
+        copy = self.model_copy(update={"streams": streams})
+        copy._members = members
+        return copy
 
     def destination_url(self) -> str:
         """A PostgreSQL URL, which may hold a password, or the path of a SQLite file."""

@@ -1,31 +1,29 @@
 """The settings of what a stream's log is sent to: webhooks and sinks."""
 
 import re
-from dataclasses import field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
 
 from consumer.base.secrets import read_secret
 from consumer.config import values
-from consumer.config.remote import Remote
-from consumer.config.section import Section
+from consumer.config.remote import Remote, Section
 from consumer.errors import Misconfigured
 from consumer.net.network import Endpoint
 from consumer.net.tls import TlsFiles
 
 ENVELOPE_BYTES_MAX = 352  # of a message, with the longest name of a stream
 MessageType = Literal["records.changed", "stream.halted", "stream.resumed", "stream.reconciled"]
-BatchBytes = Annotated[int, values.within(1024, 16 * 2**20)]
-PREFIX = "memory"
 
 
 class WebhookSettings(Remote):
-    url: values.Url = field(repr=False)
+    url: values.Url = Field(repr=False)
     secret_file: values.File
     streams: tuple[str, ...] | None = None
     types: tuple[MessageType, ...] | None = None
     start: Literal["beginning", "now"] = "beginning"
-    message_bytes_max: BatchBytes = 256 * 1024
+    message_bytes_max: int = Field(256 * 1024, ge=1024, le=16 * 2**20)
 
     @property
     def bytes_max(self) -> int:
@@ -43,30 +41,29 @@ class WebhookSettings(Remote):
 class SinkSettings(Section):
     """Redis, by `url` or `url_file`, or a user's own `sink`."""
 
-    url: str | None = field(default=None, repr=False)
+    url: str | None = Field(None, repr=False)
     url_file: values.File | None = None
-    prefix: values.Identifier = PREFIX
+    prefix: values.Identifier = "memory"
     ca_file: values.File | None = None
     client_cert_file: values.File | None = None
     client_key_file: values.File | None = None
-    sink: Annotated[str, values.matching(r"\w+(\.\w+)*:\w+", 'of the form "module:Class"')] | None = None
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    sink: Annotated[str, AfterValidator(values.matching(r"\w+(\.\w+)*:\w+", 'of the form "module:Class"'))] | None = (
+        None
+    )
+    options: dict[str, Any] = Field({}, repr=False)
     streams: tuple[str, ...] | None = None
-    batch_bytes_max: BatchBytes = 256 * 1024
-    timeout_seconds: Annotated[float, values.positive(600)] = 30
+    bytes_max: int = Field(256 * 1024, alias="batch_bytes_max", ge=1024, le=16 * 2**20)
+    timeout_seconds: float = Field(30, gt=0, le=600)
 
-    def check(self) -> None:
+    @model_validator(mode="after")
+    def of_one_kind(self) -> Self:
         if [self.url, self.url_file, self.sink].count(None) != 2:
             raise ValueError("needs exactly one of url, url_file and sink")
-        given = {name for name, value in vars(self).items() if value and (name, value) != ("prefix", PREFIX)}
-        if misplaced := given & ({"prefix", *TlsFiles._fields} if self.sink else {"options"}):
+        if misplaced := self.model_fields_set & ({"prefix", *TlsFiles._fields} if self.sink else {"options"}):
             raise ValueError(f"has {min(misplaced)}, which is for {'Redis' if self.sink else 'a class'}. Remove it")
         if self.url is not None and (mistake := self._mistake_in(self.url)):
             raise ValueError(f"url {mistake}")
-
-    @property
-    def bytes_max(self) -> int:
-        return self.batch_bytes_max
+        return self
 
     def takes(self, message_type: str) -> bool:
         return message_type == "records.changed"

@@ -1,7 +1,6 @@
 """The kinds of value that settings have. No message here quotes a value: it may be a secret."""
 
 import ipaddress
-import math
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+from pydantic import AfterValidator, BeforeValidator
+
 from consumer.base.text import UNPRINTABLE
-from consumer.config.section import ReadBy
 from consumer.net.network import host_and_port
 
 folder: ContextVar[Path] = ContextVar("folder", default=Path())
@@ -28,7 +28,7 @@ def beside_config(path: Path) -> Path:
 
 def identifier(bytes_max: int) -> Callable[[str], str]:
     def check(value: str) -> str:
-        if not value.strip() or UNPRINTABLE.search(value) or len(value.encode(errors="replace")) > bytes_max:
+        if not value.strip() or UNPRINTABLE.search(value) or len(value.encode()) > bytes_max:
             raise ValueError(f"must not be blank, hold control characters or be over {bytes_max:,} bytes")
         return value
 
@@ -41,30 +41,6 @@ def globs(value: Any) -> Any:
         raise ValueError('must be a glob or a list of globs, such as "clerk-*"')
     for glob in filter(None, each):
         identifier(1024)(glob)
-    return tuple(value) if isinstance(value, list) else value
-
-
-def within(least: float, most: float = math.inf) -> Callable[[float], float]:
-    def check(value: float) -> float:
-        if not least <= value <= most or value == math.inf:
-            raise ValueError(f"must be from {least:,} to {most:,}" if most < math.inf else f"must be {least} or more")
-        return value
-
-    return check
-
-
-def positive(most: float) -> Callable[[float], float]:
-    def check(value: float) -> float:
-        if not 0 < value <= most:
-            raise ValueError(f"must be above 0, and at most {most:,}")
-        return value
-
-    return check
-
-
-def filled(value: str) -> str:
-    if not value:
-        raise ValueError("must not be empty")
     return value
 
 
@@ -108,19 +84,21 @@ def address(value: str) -> str:
     return value.strip()
 
 
-File = Annotated[Path, beside_config]
-Identifier = Annotated[str, identifier(256)]
-Globs = Annotated[str | tuple[str, ...], ReadBy(globs)]
-Url = Annotated[str, http_url]
-BaseUrl = Annotated[Url, base_url]
-Address = Annotated[str, address]
+File = Annotated[Path, AfterValidator(beside_config)]
+Identifier = Annotated[str, AfterValidator(identifier(256))]
+Globs = Annotated[str | tuple[str, ...], BeforeValidator(globs)]
+Url = Annotated[str, AfterValidator(http_url)]
+BaseUrl = Annotated[Url, AfterValidator(base_url)]
+Address = Annotated[str, AfterValidator(address)]
 Name = Annotated[
     str,
-    matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "up to 128 letters, digits, '-', '_' or '.'"),
+    AfterValidator(matching(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", "up to 128 letters, digits, '-', '_' or '.'")),
 ]
 GroupName = Annotated[
     str,
-    matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}", "up to 48 letters, digits, '-' or '_', but no '.'"),
+    AfterValidator(matching(r"[A-Za-z0-9][A-Za-z0-9_-]{0,47}", "up to 48 letters, digits, '-' or '_', but no '.'")),
 ]
-Variable = Annotated[str, matching(r"[A-Z_][A-Z0-9_]{0,63}", "the upper-case name of a variable, not the key")]
-HandlerName = Annotated[str, matching(r"\w+(\.\w+)*:\w+", 'of the form "module:function"')]
+Variable = Annotated[
+    str, AfterValidator(matching(r"[A-Z_][A-Z0-9_]{0,63}", "the upper-case name of a variable, not the key"))
+]
+HandlerName = Annotated[str, AfterValidator(matching(r"\w+(\.\w+)*:\w+", 'of the form "module:function"'))]

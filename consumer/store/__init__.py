@@ -14,7 +14,7 @@ Access = Literal["read", "check", "write", "create", "edit"]
 
 
 def database_of(config: "Config", access: Access) -> Database:
-    return open_database(config.destination_url(), access, config.destination.schema)
+    return open_database(config.destination_url(), access, config.destination.schema_name)
 
 
 def open_database(url: str, access: Access, schema: str | None = None) -> Database:

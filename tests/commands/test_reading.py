@@ -80,7 +80,7 @@ def test_a_loop_that_a_repair_overtakes_is_told(world):
 
 
 def test_importing_it_is_light():
-    heavy = ("httpx", "consumer.config", "click", "rich", "psycopg", "sqlite_utils", "asyncio")
+    heavy = ("httpx", "pydantic", "click", "rich", "psycopg", "sqlite_utils", "asyncio")
     script = f"import sys; from consumer import Mirror; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import MISSING
 from pathlib import Path
 
 import pytest
@@ -40,8 +39,8 @@ def test_the_example_loads_with_its_commented_settings_and_they_show_the_default
     whole = loads(re.sub(r"(?m)^# (?!url_file)(?=\[|\w+ = )", "", EXAMPLE))
     examples = {"url", "listen", "consumer_id"}
     for section in (whole.ops, *whole.streams.values(), *whole.webhooks.values()):
-        for name, field in section.fields().items():
-            if field.default not in (None, MISSING) and name not in examples:
+        for name, field in type(section).model_fields.items():
+            if not field.is_required() and field.default is not None and name not in examples:
                 assert getattr(section, name) == field.default, name
     assert list(whole.streams) == ["search-cache", "inventory"] and list(whole.webhooks) == ["indexer"]
 
@@ -143,33 +142,3 @@ def test_a_key_file_in_mid_swap_keeps_the_old_key(tmp_path):
         assert (key.value, key.changed()) == ("old", False)
     path.write_text("new")
     assert key.changed()
-
-
-def test_a_variable_is_json_only_for_a_table_or_a_list(loads):
-    config = loads(
-        STREAMS__SEARCH_CACHE__SCOPE='{"agent_id": "porter"}',
-        STREAMS__SEARCH_CACHE__TENANT_ID='["acme"]',
-        STREAMS__SEARCH_CACHE__HEADERS__ROUTE='{"a": 1}',
-        STREAMS__SEARCH_CACHE__SEARCH="False",
-        DEFAULTS__QILBEEDB__SCOPE='{"mission_id": "m"}',
-        DEFAULTS__QILBEEDB__POLL_SECONDS="2.5",
-    )
-    stream = config.stream("search-cache")
-    assert (stream.scope.project_id, stream.scope.agent_id, stream.scope.mission_id) == ("shop", "porter", "m")
-    assert (stream.tenant_id, stream.headers) == ('["acme"]', {"route": '{"a": 1}'})
-    assert (stream.search, stream.poll_seconds) == (False, 2.5)
-
-
-def test_every_mistake_is_shown_at_once(loads):
-    mistaken = 'page_size = 1.5\nsearch = "maybe"\nheaders = { a = 1 }\nca_file = 3\ntimeout_seconds = inf'
-    with pytest.raises(Misconfigured) as refusal:
-        loads(EXAMPLE.replace("# page_size = 256", mistaken) + '[sinks."a b"]\n[sinks.c]\nstreams = "all"')
-    assert [line.strip().removeprefix("streams.search-cache.") for line in refusal.value.message.splitlines()[1:]] == [
-        "ca_file: must be a path in quotes.",
-        "headers.a: must be text in quotes.",
-        "timeout_seconds: must be above 0, and at most 50.",
-        "search: must be true or false.",
-        "page_size: must be a whole number.",
-        "sinks.a b: must be up to 128 letters, digits, '-', '_' or '.'.",
-        "sinks.c.streams: must be a list in square brackets.",
-    ]

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import MISSING
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from consumer.app import daemon
 from consumer.base import backoff, secrets
 from consumer.config import load, loading, members, settings
-from consumer.config.section import is_required
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import budget as guest
 from consumer.sources.qilbeedb import feed
@@ -40,20 +38,19 @@ def documented(heading):
 
 
 def default_of(name, field):
-    if is_required(field):
+    if field.is_required():
         return "the stream's name" if name == "consumer_id" else "required"
-    default = field.default_factory() if field.default is MISSING else field.default
-    return "none" if default is None else f"`{json.dumps(default)}`"
+    return "none" if field.default is None else f"`{json.dumps(field.default)}`"
 
 
 @pytest.mark.parametrize("section", HEADINGS)
 def test_every_setting_is_listed_with_its_default(section):
     listed = {name: default for heading in HEADINGS[section] for name, default in documented(heading).items()}
-    assert listed == {name: default_of(name, field) for name, field in section.fields().items()}
+    assert listed == {field.alias or name: default_of(name, field) for name, field in section.model_fields.items()}
 
 
 def test_every_section_has_a_heading():
-    assert set(re.findall(r"(?m)^## `\[(\w+)", PAGE)) == set(settings.Config.fields())
+    assert set(re.findall(r"(?m)^## `\[(\w+)", PAGE)) == set(settings.Config.model_fields)
 
 
 def test_the_pages_example_loads(tmp_path):

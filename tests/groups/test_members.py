@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 from consumer.app import fleet, members
 from consumer.config import values
 from consumer.config.members import name_for
-from consumer.config.section import read
 from consumer.reader import Mirror
 from tests.effects.support import COPYING, Hook, copied, use_handler
 from tests.fleet.support import reload, replica, states, until_shown
@@ -26,7 +26,7 @@ def test_each_scope_gets_a_valid_name_of_its_own(scopes):
     found = {name_for("g" * 48, {"ids": ids, "private": private}, ids, private=private) for ids, private in scopes}
     assert len(found) == len(scopes)
     for name in found:
-        assert read(values.Name, name).startswith("g" * 48 + ".")
+        assert TypeAdapter(values.Name).validate_python(name).startswith("g" * 48 + ".")
 
 
 @pytest.mark.both

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import logging
 import os
-from dataclasses import replace
 from random import Random
 
 from consumer.app import assembly
@@ -60,19 +59,17 @@ class World:
     def configure(self, key, stream, **sections):
         os.environ["SIMULATED_KEY"] = key
         shared = {"api_key_env": "SIMULATED_KEY", "handler": "tests.simulation.effects:apply"}
-        self.config = Config.read(
-            {"destination": {"url": "unused"}, "streams": {self.name: stream | shared}} | sections
-        )
+        self.config = Config(destination={"url": "unused"}, streams={self.name: stream | shared}, **sections)
         self._older_share = self.random.choice([0, 0.3, 0.6])
 
     def some_config(self):
         """While faults last, a process may have an older config, with no webhook and sink, or no handler."""
         config = self.config
         if self.faulty and self.random.random() < self._older_share:
-            config = replace(config, webhooks={}, sinks={})
+            config = config.model_copy(update={"webhooks": {}, "sinks": {}})
         if self.faulty and self.random.random() < self._older_share / 2:
-            stream = replace(config.stream(self.name), handler=None)
-            config = replace(config, streams={self.name: stream})
+            stream = config.stream(self.name).model_copy(update={"handler": None})
+            config = config.model_copy(update={"streams": {self.name: stream}})
         return config
 
     def note(self, what):

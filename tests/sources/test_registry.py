@@ -54,12 +54,12 @@ def test_a_third_source_follows_halts_and_reconciles_on_an_existing_mirror(world
     assert daemon.stop().code == 0 and world.mirror() == world.source.visible()
 
 
-def test_the_reader_and_the_descriptors_load_neither_the_config_nor_httpx():
+def test_the_reader_and_the_descriptors_load_neither_pydantic_nor_httpx():
     program = """
 import sys
 from consumer import Mirror
 from consumer.sources import registry
 assert all(registry.descriptor(name).view for name in registry.NAMES)
-assert not {"consumer.config", "httpx"} & set(sys.modules)
+assert not {"pydantic", "httpx"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

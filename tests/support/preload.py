@@ -13,6 +13,8 @@ import consumer.ops.service
 import consumer.sources.qilbeedb.source
 import consumer.store.postgres.database
 import consumer.store.sqlite.database  # noqa: F401
+from consumer.config import settings
 
 for command in ("run", "status", "diagnose", "reconcile", "resume", "verify"):
     import_module(f"consumer.cli.{command}")
+settings.Ops.model_rebuild()

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, Field
+
 from consumer.base import globs
 from consumer.config import members, values
 from consumer.config.members import Member, ScopeFields
-from consumer.config.section import Section
+from consumer.config.remote import Section
 from consumer.config.settings import BaseGroup, BaseStream
 from consumer.model import Indexing
 
@@ -33,9 +35,9 @@ class QilbeeSettings(BaseStream):
     subject_id: values.Identifier
     search: bool = True
     stemming: bool = False
-    page_size: Annotated[int, values.within(1, 256)] = 256
-    read_concurrency: Annotated[int, values.within(1, 64)] | None = None
-    commit_seconds: Annotated[float, values.within(0, 3600)] | None = None
+    page_size: int = Field(256, ge=1, le=256)
+    read_concurrency: int | None = Field(None, ge=1, le=64)
+    commit_seconds: float | None = Field(None, ge=0, le=3600)
 
     def reserved_headers(self) -> tuple[str, ...]:
         return ("authorization",)
@@ -55,7 +57,7 @@ class QilbeeSettings(BaseStream):
 
 class QilbeeStream(QilbeeSettings):
     scope: Scope
-    consumer_id: Annotated[str, values.identifier(128)]
+    consumer_id: Annotated[str, AfterValidator(values.identifier(128))]
 
     @classmethod
     def implied(cls, name: str) -> dict[str, Any]:
@@ -75,12 +77,12 @@ class QilbeeStream(QilbeeSettings):
 
     @property
     def binding(self) -> dict[str, str | None]:
-        names = ("source", "tenant_id", "subject_id", "consumer_id")
-        return {name: getattr(self, name) for name in names} | vars(self.scope)
+        names = {"source", "tenant_id", "subject_id", "consumer_id"}
+        return self.model_dump(include=names) | self.scope.model_dump()
 
     @property
     def place(self) -> object:
-        return self.place_of(vars(self.scope))
+        return self.place_of(self.scope.model_dump())
 
 
 class QilbeeGroup(QilbeeSettings, BaseGroup):
@@ -88,8 +90,7 @@ class QilbeeGroup(QilbeeSettings, BaseGroup):
 
     def matches(self, scope: ScopeFields) -> bool:
         return all(
-            globs.matching([scope[field] or ""], *([it] if isinstance(it, str) else it))
-            for field, it in vars(self.scopes).items()
+            globs.matching([scope[field] or ""], *([it] if isinstance(it, str) else it)) for field, it in self.scopes
         )
 
     def member_name(self, group: str, scope: ScopeFields, *, digest: bool = False) -> str:
@@ -99,7 +100,7 @@ class QilbeeGroup(QilbeeSettings, BaseGroup):
     def stream(self, member: Member) -> QilbeeStream:
         """One that returns is a new consumer, since the server still has the checkpoint of the one that was dropped."""
         consumer_id = member.name + (f"~{member.returns}" if member.returns else "")
-        shared = {field: value for field, value in vars(self).items() if field != "scopes"}
+        shared = {field: value for field, value in self if field != "scopes"}
         ids: dict[str, Any] = dict(member.scope)
-        scope = Scope(**ids)  # the server has accepted them, whatever they hold
-        return QilbeeStream(scope=scope, consumer_id=consumer_id, **shared)
+        scope = Scope.model_construct(**ids)  # the server has accepted them, whatever they hold
+        return QilbeeStream.model_construct(self.model_fields_set, scope=scope, consumer_id=consumer_id, **shared)

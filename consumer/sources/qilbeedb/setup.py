@@ -43,7 +43,7 @@ class Policy(msgspec.Struct):
 
 async def introduced(network: Network, reach: Table) -> tuple[wire.Spec, Table]:
     """What the key may do, and `reach` with whose key it is."""
-    remote = BaseStream.from_options({"api_key_env": QilbeeStream.api_key_env} | reach)
+    remote = BaseStream.from_options({"api_key_env": QilbeeStream.model_fields["api_key_env"].default} | reach)
     key, endpoint = Key(remote.api_key_file, remote.api_key_env), remote.endpoint()
     credential = await credential_of(Api(network, endpoint, key))
     if lacks := lacking(credential, TO_FOLLOW):

@@ -44,7 +44,7 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
             seconds=settings.timeout_seconds,
         )
         self.server, self.binding = endpoint.origin, settings.binding
-        self.client = Client(api, wire.Scope(**vars(settings.scope)), settings.consumer_id)
+        self.client = Client(api, wire.Scope(**settings.scope.model_dump()), settings.consumer_id)
         self.key, self.commit_seconds = key, settings.commit_seconds
         self._settings, self._runtime = settings, network.runtime
         self._checkpoint = ServerCheckpoint(self.client, None)

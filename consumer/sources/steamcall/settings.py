@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from pydantic import AfterValidator, Field
+
 from consumer.config import values
 from consumer.config.settings import BaseStream
 
@@ -10,11 +12,11 @@ class SteamCallStream(BaseStream):
     source: Literal["steamcall"]
     url: values.BaseUrl = "https://api.steamcall.com"
     api_key_env: values.Variable = "STEAMCALL_API_KEY"
-    project_id: Annotated[str, values.matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits")]
+    project_id: Annotated[str, AfterValidator(values.matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits"))]
     follow: Literal["sse", "replay"] = "sse"
-    idle_seconds: Annotated[float, values.positive(50)] = 45
-    listing_pages: Annotated[int, values.within(1)] = 1000
-    listing_seconds: Annotated[float, values.positive(3600)] = 240
+    idle_seconds: float = Field(45, gt=0, le=50)
+    listing_pages: int = Field(1000, ge=1)
+    listing_seconds: float = Field(240, gt=0, le=3600)
     webhook_keys_file: values.File | None = None
 
     def reserved_headers(self) -> tuple[str, ...]:
@@ -26,4 +28,4 @@ class SteamCallStream(BaseStream):
 
     @property
     def binding(self) -> dict[str, str | None]:
-        return {"source": self.source, "project_id": self.project_id}
+        return self.model_dump(include={"source", "project_id"})
