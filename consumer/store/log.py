@@ -1,4 +1,7 @@
-"""A stream's rows and removal marks, read as a log. Only a record's latest entry exists."""
+"""A stream's rows and removal marks, read as a log. Only a record's latest entry exists.
+
+Marks are never pruned: nothing tells us how far behind a reader of the log is.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +14,6 @@ from consumer.store.views import CURRENT_MARK
 
 END = 2**POSITION_BITS - 1
 MARK_BYTES = 48  # a removal in a message, besides its id
-MARKS_KEPT_MILLIS = 30 * 24 * 3600 * 1000
 POSITIONS_FROM_MILLIS = 1_735_689_600_000  # 2025
 POSITIONS_PER_MILLI = 100
 FLOOR_MAX = END - 2**42
@@ -106,14 +108,3 @@ def totals(sql: Sql, stream_id: int, after: int) -> Totals:
         return Totals(0, 0, None)
     total = count(sql, stream_id, after)
     return Totals(total, total * sum(entry.size for entry in first) // len(first), first[0].applied_at_millis)
-
-
-def prune_marks(sql: Sql, stream_id: int, needed_after: int, now_millis: int, limit: int) -> None:
-    """Deletes some marks that are 30 days old and that every cursor, and `needed_after`, have passed."""
-    [(slowest,)] = sql.rows("SELECT min(position) FROM witness_cursors WHERE stream_id = ?", [stream_id])
-    through = key_of(stream_id, needed_after if slowest is None else min(slowest, needed_after))
-    sql.run(
-        """DELETE FROM witness_marks WHERE applied_at_millis < ?
-        AND id IN (SELECT id FROM witness_marks WHERE id > ? AND id <= ? ORDER BY id LIMIT ?)""",
-        [now_millis - MARKS_KEPT_MILLIS, key_of(stream_id, 0), through, limit],
-    )

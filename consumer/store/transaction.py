@@ -151,10 +151,6 @@ class Transaction:
         if removals:
             revisions = {key: row.revision for key, row in moved.items()} | {c.record_id: c.revision for c in changes}
             self.records.mark(removals, position + len(puts), revisions, evidence)
-            fill = self.progress.fill
-            log.prune_marks(
-                self.sql, self._id, fill.marks_after if fill else log.END, self.now_millis, 2 * len(removals)
-            )
         self.update(position=position + len(puts) + len(removals))
         self._count(len(puts), len(batch.removals), len(moved), len(changes))
         if self._handler and not self.progress.fill and (puts or batch.removals or changes):

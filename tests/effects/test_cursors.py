@@ -204,20 +204,15 @@ def test_a_source_with_an_incomplete_listing_sends_no_full_notice(world, hook):
     assert set(hook.types()) == {"records.changed"} and len(full_epochs(hook)) == 2 and not waiting(world)
 
 
-def test_a_mark_stays_for_thirty_days_and_until_every_cursor_has_passed_it(world, hook):
-    def marks_after_deleting(record_id, days):
+def test_a_poller_that_is_a_year_behind_misses_no_removal(world):
+    ids = loaded(world)
+    [(seen,)] = world.rows("SELECT max(position) FROM changes")
+    for days, record_id in zip((0, 365), ids, strict=False):
         before = shift_clocks(world, days * DAY)
         world.source.delete(record_id)
         world.once(before=before)
-        return {key for (key,) in world.rows("SELECT record_id FROM changes WHERE action = 'removal'")}
-
-    ids, webhooks = loaded(world), world.config.pop("webhooks")
-    marks_after_deleting(ids[0], 0)
-    assert marks_after_deleting(ids[1], 40) == set(ids[:2])
-    world.config["webhooks"] = webhooks
-    world.run("outbox", "discard", "indexer", "--yes")
-    world.config["webhooks"]["indexer"]["types"] = ["stream.halted"]
-    assert marks_after_deleting(ids[2], 60) == set(ids[1:3])
+    polled = world.rows("SELECT record_id, action FROM changes WHERE position > ? ORDER BY position", [seen])
+    assert polled == [(ids[0], "removal"), (ids[1], "removal")]
 
 
 @pytest.mark.both

@@ -109,12 +109,12 @@ def test_a_removal(case):
     assert causes.of_removal(reason, known, seen(known and known.revision, listed, events), FORK) == cause
 
 
-def test_evidence_remembers_a_records_birth_and_its_last_three_events():
+def test_evidence_remembers_a_records_birth_and_its_last_events():
     kinds = ["created", "updated", "embedding_attached", "updated", "reviewed", "reviewed"]
     changes = [
         Change(str(n) * 64, kind, "x", r, 70) for n, (kind, r) in enumerate(zip(kinds, [1, 2, 2, 3, 4, 5], strict=True))
     ]
     noted = {}
     evidence.note_events([*changes, Change("f" * 64, "updated", "old", 7, 70)], 107, {"old": ""}, noted)
-    assert evidence.decode(noted["x"]) == ("r", 5, 106, 101, "555544443333", 70, 104)
+    assert evidence.decode(noted["x"]) == ("r", 5, 106, 101, "55554444333311110000", 70, 104)
     assert evidence.decode(noted["old"]).born == evidence.UNKNOWN

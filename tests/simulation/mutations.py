@@ -13,7 +13,7 @@ MUTATIONS = {
     "the witness covers what was read": (FEED, "Position(applied, pages[-1].horizon or applied)", "Position(applied, applied)", "witness_covers_a_read"),
     "a diagnose follows each page's reads": (FEED, "await self._diagnose([call for page in pages for call in page.calls])", "self._horizon.tip", "diagnose_follows_each_pages"),
     "a diagnose presents the last tip": ("sources/qilbeedb/horizon.py", 'if seen.witness_status != "compatible":', "if False:", "tip_that_the_server_has_lost"),
-    "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page, after, through, limit)", "pass", "page_is_checked_whole"),
+    "a page is checked whole": ("sources/qilbeedb/client.py", "checks.check_page(answer.page,", "(answer.page,", "page_is_checked_whole"),
     "a reopened connection discards": ("sources/qilbeedb/horizon.py", "if response.reopened_at > asked_at:", "if False:", "on_a_reopened_connection"),
     "a late diagnose discards": ("sources/qilbeedb/horizon.py", "if waited > LATE", "if False and waited > LATE", "comes_seconds_late"),
     "a proxy's 503 discards": ("sources/qilbeedb/horizon.py", "if api.unavailable_at > asked_at:", "if False:", "503_between_a_read"),

@@ -53,10 +53,11 @@ class Client:
         checks.check_diagnostics(answer.diagnostics, self.consumer_id, witness)
         return answer.diagnostics, response
 
-    async def changes(self, after: Cursor, through: Cursor, limit: int) -> list[wire.Entry]:
+    async def changes(self, after: Cursor, through: Cursor | None, limit: int) -> list[wire.Entry]:
+        """With no `through`, up to the tip."""
         query = {"after": after, "through": through, "limit": limit}
         answer, _ = await self._ask("changes", wire.Changes, query=query)
-        checks.check_page(answer.page, after, through, limit)
+        checks.check_page(answer.page, after, through or answer.page.high_watermark or after, limit)
         return answer.page.changes
 
     async def audit(self, after: Cursor | None, through: Cursor | None) -> wire.AuditPage:

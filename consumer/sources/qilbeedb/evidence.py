@@ -9,7 +9,7 @@ CREATED, UPDATED, REVIEWED, DELETED, SCANNED, OTHER = "curdso"
 KINDS = {"created": CREATED, "derived": CREATED, "updated": UPDATED, "reviewed": REVIEWED, "deleted": DELETED}
 LEAVES_RECORD_ALONE = "embedding_attached"
 DIGITS = 4  # of each digest
-DIGESTS = 3
+DIGESTS = 64  # only a record with that many revisions pays for them
 BEFORE_SCAN, UNKNOWN = 0, -1  # in place of the position of an event that we did not see
 
 

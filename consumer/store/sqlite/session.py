@@ -32,9 +32,11 @@ DIALECT = Dialect(
     byte_size="length(CAST({text} AS BLOB))",
     record_text=RECORD_TEXT,
     in_handler="(SELECT in_handler FROM witness_schema) = 1",
-    # Only a trigger may RAISE, but an error quotes a bad JSON path. Naming `r` puts this in the innermost loop.
-    guard="""{tables} WHERE (s.halted IS NULL AND s.reason IS NULL
-        OR {refusal} IS NULL OR r.id < 0 OR json_extract('{{}}', {refusal}))""",
+    # Only a trigger may RAISE, but an error quotes a bad JSON path. As the key of the search for a stream's
+    # rows it runs once, whether or not any row matches.
+    guard="""witness_streams s CROSS JOIN witness_records r WHERE r.stream_id = CASE
+        WHEN coalesce(s.halted, s.reason) IS NOT NULL AND {refusal} IS NOT NULL THEN json_extract('{{}}', {refusal})
+        WHEN s.loaded = 1 THEN s.id END""",
     skip_locked="",
     # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
     all_rows="json_group_array(json_array({columns}))",
