@@ -18,7 +18,7 @@ from consumer.store.cursors import Cursor, Full, Point, Retry, Sent, State
 from consumer.store.database import Sql
 from consumer.store.streams import StreamRow
 
-PLAN_BYTES = 3 * 2**20
+PLAN_BYTES = 2**20
 PLAN_ENTRIES = 8000
 PLAN_MESSAGES = 32
 UNCONFIRMED_MAX = 64

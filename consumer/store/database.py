@@ -38,7 +38,7 @@ class Dialect(NamedTuple):
     byte_size: str  # of {text}
     record_text: str  # the primary text of `witness_records r`
     in_handler: str  # true inside a handler's transaction
-    guard: str  # {tables} and a WHERE that raises {refusal} unless it is NULL, after the query's filters on streams
+    guard: str  # joins streams `s` to their loaded rows `r`, or raises {refusal}, after the query's filters on streams
     skip_locked: str
     all_rows: str | None = None  # every row of {columns} as one JSON value, where that is the quicker way
     table_lockers: str | None = None  # a query for the processes whose lock on `witness_streams` keeps writers out

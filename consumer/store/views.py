@@ -16,12 +16,12 @@ def definitions(dialect: Dialect) -> dict[str, str]:
     state, found = schema.state_of(dialect.now_millis), {}
     for source, view in source_views().items():
         columns = ", ".join(f"{expression(dialect, column)} AS {column.name}" for column in view.columns)
-        tables = "witness_streams s CROSS JOIN witness_records r"
-        shown = f"r.stream_id = s.id AND s.source = '{source}' AND {schema.visible(dialect.now_millis)}"
-        guarded = dialect.guard.format(tables=tables, refusal=refusal(dialect, view.name))
-        found[view.name] = f"SELECT s.name AS stream, {columns} FROM {guarded} AND {shown}"
-        unchecked = f"SELECT s.name AS stream, {columns}, {state} AS stream_state FROM {tables} WHERE {shown}"
-        found[UNCHECKED + view.name] = unchecked
+        guarded = dialect.guard.format(refusal=refusal(dialect, view.name))
+        found[view.name] = f"""SELECT s.name AS stream, {columns}
+            FROM {guarded} AND s.source = '{source}' AND {schema.unexpired(dialect.now_millis)}"""
+        found[UNCHECKED + view.name] = f"""SELECT s.name AS stream, {columns}, {state} AS stream_state
+            FROM witness_streams s CROSS JOIN witness_records r
+            WHERE r.stream_id = s.id AND s.source = '{source}' AND {schema.visible(dialect.now_millis)}"""
 
     def entries(table: str, action: str, reason: str) -> str:
         applied_at = dialect.timestamp.format(millis="m.applied_at_millis")

@@ -58,6 +58,7 @@ def test_a_load_killed_at_80_percent_resumes_there_and_replays_from_its_first_ti
     ids = sorted(world.source.write(100, "creates"))
     last = killed_at_page(world, 8, "run")
     assert len(stored_ids(world)) == 80 and world.mirror() == {} and world.checkpoint() is None
+    assert world.rows("SELECT 1 FROM memories") == []
     world.source.update(ids[0], "behind the scan")
     world.source.delete(ids[1])
     traffic = Traffic(world)

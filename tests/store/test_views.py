@@ -13,6 +13,8 @@ from tests.engine.support import loaded
 
 pytestmark = pytest.mark.both
 REFUSALS = (sqlite3.OperationalError, psycopg.Error)
+[DOCUMENTED] = blocks(sections("reading.md")["Plain SQL"], "sql")
+RELEASED = DOCUMENTED.replace("unchecked_", "")  # as the first release's manual gave it
 
 
 @pytest.fixture
@@ -35,28 +37,46 @@ def test_only_a_query_that_reaches_a_halted_stream_fails(one_halted):
     for query in ("count(*) FROM memories", "content FROM memories WHERE stream = 'cache' LIMIT 1"):
         said = first_line(world, f"SELECT {query}")
         assert "cache" in said and "history_incompatible" in said and "`consumer status`" in said
-    [documented] = blocks(sections("reading.md")["Plain SQL"], "sql")
     for _ in ("without statistics", "with them"):
         for condition in ("= 'other'", "IN ('other', 'x')", "LIKE 'oth%'", "<> 'cache'"):
             for rest in ("", "AND record_id > '' ORDER BY record_id LIMIT 9"):
                 assert len(world.rows(f"SELECT content FROM memories WHERE stream {condition} {rest}")) == 3
-        assert world.rows(documented, [0]) == []
-        assert len(world.rows(documented.replace("'cache'", "'other'"), [0])) == 3
+        assert world.rows(RELEASED, [0]) == []
+        assert len(world.rows(RELEASED.replace("'cache'", "'other'"), [0])) == 3
         world.rows("ANALYZE")
     states = "SELECT DISTINCT stream, stream_state FROM unchecked_memories ORDER BY 1"
     assert world.rows(states) == [("cache", "halted"), ("other", "stopped")]
 
 
-def test_the_documented_query_holds_whatever_the_planner_believes(world):
+def test_a_query_that_matches_no_row_of_a_halted_stream_fails_too(one_halted):
+    world = one_halted
+    for _ in ("without statistics", "with them"):
+        for condition in ("record_id = 'none'", "record_id IN (SELECT 'none')", "content = 'none'", "revision > 99"):
+            assert "cache is halted" in first_line(world, f"SELECT * FROM memories WHERE {condition}")
+            query = f"SELECT count(*) FROM memories WHERE stream = ? AND {condition}"
+            assert "cache is halted" in first_line(world, query.replace("?", "'cache'"))
+            assert world.rows(query, ["other"]) == [(0,)]
+            assert world.rows(f"{DOCUMENTED} AND {condition}", [0]) == []
+        world.rows("ANALYZE")
+    assert world.rows("SELECT * FROM refreshes") == []
+
+
+def test_a_mirror_that_was_lost_does_not_pass_for_an_empty_one(world):
+    loaded(world, 1)
+    world.destination.lose()
+    world.once(code=3)
+    assert "witness_missing" in first_line(world, "SELECT * FROM memories WHERE stream = 'cache'")
+
+
+def test_the_released_query_holds_whatever_the_planner_believes(world):
     world.source.activate()
     backup = world.qilbee.backup()
     loaded(world, 1)
     world.restore(backup)
     world.once(code=3)
-    [documented] = blocks(sections("reading.md")["Plain SQL"], "sql")
     for table in ("witness_streams", "witness_records"):
         world.rows(f"ANALYZE {table}")
-        assert world.rows(documented, [0]) == []
+        assert world.rows(RELEASED, [0]) == []
 
 
 def test_a_handler_may_read_every_stream(one_halted):

@@ -21,10 +21,9 @@ TYPES = {
 }
 # For the planner: any one stream may come to fill a table, so only the other ids narrow a query. -1 means all differ.
 DISTINCT_VALUES = {"stream_id": 1, "record_id": -1, "source_id": -1, "event_id": -1}
-CHECK_FUNCTION = """CREATE OR REPLACE FUNCTION witness_check(refusal text) RETURNS boolean LANGUAGE plpgsql
-    VOLATILE PARALLEL SAFE COST 2000 AS $$ BEGIN
-    IF refusal IS NOT NULL THEN RAISE object_not_in_prerequisite_state USING MESSAGE = refusal; END IF;
-    RETURN true; END $$"""
+REFUSAL_FUNCTION = """CREATE OR REPLACE FUNCTION witness_refusal(message text) RETURNS SETOF witness_records
+    LANGUAGE plpgsql STABLE STRICT PARALLEL SAFE ROWS 2000
+    AS $$ BEGIN RAISE object_not_in_prerequisite_state USING MESSAGE = message; END $$"""
 
 
 class PostgresEditor:
@@ -56,7 +55,8 @@ class PostgresEditor:
         )
 
     def refusing(self, query: str, message: str) -> str:
-        return f"SELECT * FROM ({query}) shown WHERE (SELECT witness_check({Literal(message).as_string()}))"
+        refusal = f"witness_refusal({Literal(message).as_string()})"
+        return f"SELECT * FROM ({query}) shown WHERE EXISTS (SELECT FROM {refusal})"
 
     def initialise(self) -> None:
         if self.sql.rows("SHOW server_encoding") != [("UTF8",)]:
@@ -88,7 +88,7 @@ class PostgresEditor:
         self.sql.run(f"CREATE INDEX witness_search ON witness_records USING gin (({WORDS})) {options} WHERE {INDEXED}")
 
     def put_view(self, name: str, query: str) -> None:
-        self.sql.run(f"{CHECK_FUNCTION}; GRANT EXECUTE ON FUNCTION witness_check TO PUBLIC")
+        self.sql.run(f"{REFUSAL_FUNCTION}; GRANT EXECUTE ON FUNCTION witness_refusal TO PUBLIC")
         self.sql.run(f"CREATE OR REPLACE VIEW {name} AS {query}")
 
     def copy_grants(self, name: str, models: list[str]) -> None:

@@ -41,11 +41,10 @@ DIALECT = Dialect(
     byte_size="octet_length({text})",
     record_text="coalesce(r.text, substr(r.record, r.text_at::int, r.text_length::int)::json #>> '{}')",
     in_handler="current_setting('witness.guest', true) = 'on'",
-    # The planner takes this one-row `unnest` for several rows, and the check for a costly one. So it checks each stream
-    # once, and only after a join with `stream_status` that may leave the stream out, whatever its statistics say.
-    # The last condition is always true, and keeps it from caching a stream's rows for those several rounds.
-    guard="""{tables} CROSS JOIN LATERAL unnest(array_append('{{}}', {refusal})) refusal
-        WHERE witness_check(refusal) AND (r.stream_id > 0 OR s.id < 0)""",
+    # A stream's records follow the function's, so it runs whatever the plan, and even if no record matches.
+    # It claims many rows, so that a join with `stream_status` comes first. The OFFSET lets other joins use an index.
+    guard="""witness_streams s CROSS JOIN LATERAL ((SELECT * FROM witness_refusal({refusal}) OFFSET 0)
+        UNION ALL SELECT * FROM witness_records) r WHERE r.stream_id = s.id * s.loaded""",
     skip_locked="FOR UPDATE SKIP LOCKED",
     table_lockers="""SELECT pid FROM pg_locks WHERE relation = 'witness_streams'::regclass AND granted
         AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock')
