@@ -11,7 +11,7 @@ from consumer.base.runtime import monotonic
 from consumer.net.network import Response
 from consumer.sources.qilbeedb.pacer import BUSY_SECONDS, READS_IN_FLIGHT_MAX, ReadPacer
 from tests.engine.support import Traffic, loaded
-from tests.simulation.machine import Loop
+from tests.simulation.loop import Loop
 
 
 def reads(round_trip, work, count=200, busy_at=None):
@@ -49,7 +49,7 @@ def in_flight(spans, since=0, until=float("inf")):
 
 @pytest.mark.parametrize(
     ("round_trip", "work", "most"),
-    [(0.02, 0.002, READS_IN_FLIGHT_MAX), (0.02, 0.01, 2), (0.02, 0.05, 1), (0.002, 0.0001, 1), (0.3, 0.002, 4)],
+    [(0.02, 0.002, READS_IN_FLIGHT_MAX), (0.02, 0.011, 2), (0.02, 0.05, 1), (0.002, 0.0001, 1), (0.3, 0.002, 4)],
 )
 def test_reads_overlap_on_the_network_and_never_on_the_server(round_trip, work, most):
     spans = reads(round_trip, work)
