@@ -19,7 +19,7 @@ from consumer.ports import Verifiable
 from consumer.store.records import Records
 
 PAGES_AHEAD = 6
-PAGES_AHEAD_WHEN_BUSY = 2  # while rows are being displaced or the feed has a backlog, which need the memory
+PAGES_AHEAD_WHEN_BUSY = 2  # while rows are being displaced or the feed is running, which need the memory
 PART_RECORDS = (250, 4000)
 
 
@@ -57,8 +57,8 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
             page, count = joined(fetched[: ahead // 2])
             displaced = await compare_page(stream, page, part_size, take)
             if page.records or displaced:
-                behind = stream.writer and not stream.progress.scan and stream.live.lag_seconds
-                ahead = PAGES_AHEAD_WHEN_BUSY if behind or displaced * 10 > len(page.records) else PAGES_AHEAD
+                beside_feed = stream.writer and not stream.progress.scan
+                ahead = PAGES_AHEAD_WHEN_BUSY if beside_feed or displaced * 10 > len(page.records) else PAGES_AHEAD
             log(logging.DEBUG, "page", f"scanned {len(page.records):,} records", stream=stream.name)
             stream.on_scan(page.fraction)
             if not stream.writer:  # for a writer, only what it stores is progress
