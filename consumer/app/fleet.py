@@ -14,7 +14,7 @@ from consumer.app.stalls import watch_stalls
 from consumer.base import globs
 from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import Condition, race, share_one_heap
+from consumer.base.runtime import Condition, race
 from consumer.base.secrets import Key
 from consumer.config import Config
 from consumer.delivery.dispatcher import Dispatcher
@@ -27,7 +27,6 @@ from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.net.network import Network
 from consumer.store import members
 
-MANY_STREAMS = 200
 GRANTS_SECONDS = 60
 GRANTS_RETRY_SECONDS = 5
 
@@ -62,8 +61,6 @@ class Fleet:
 
     async def configure(self, config: Config) -> None:
         """Restarts only the streams whose settings differ. If it raises, what was running still is."""
-        if config.groups or len(config.streams) >= MANY_STREAMS:
-            share_one_heap()
         for name in groups_among(config, self._patterns):
             check_group(config, name, self._network)
         async with self._configuring:

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from consumer.base.location import is_postgres, mistake_in
-from consumer.base.runtime import tune_interpreter
+from consumer.base.runtime import share_one_heap, tune_interpreter
 from consumer.base.secrets import read_secret
 from consumer.base.text import printable
 from consumer.cli.jobs import explained
@@ -48,6 +48,7 @@ def move(
         return print_json({"cancelled": cancelled}) if as_json else say(said)
     target = target_of(to if to is not None else read_secret("target URL", to_file), schema)
     tune_interpreter()
+    share_one_heap()
     with explained(""), contextlib.ExitStack() as stack:
         bar: list[Callable[[float], None]] = []
 

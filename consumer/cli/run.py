@@ -7,7 +7,7 @@ import click
 
 from consumer.app.daemon import Daemon
 from consumer.base import logs
-from consumer.base.runtime import tune_interpreter
+from consumer.base.runtime import share_one_heap, tune_interpreter
 from consumer.cli.erasure import show_text_option
 from consumer.cli.log_level import log_level_option
 from consumer.cli.options import config_option
@@ -27,4 +27,5 @@ def run(path: Path, once: bool, patterns: tuple[str, ...]) -> None:
     """
     logs.configure(logging.INFO)
     tune_interpreter()
+    share_one_heap()
     sys.exit(asyncio.run(Daemon(path, patterns, once=once).run()))

@@ -18,7 +18,7 @@ from consumer.store.streams import Fill
 RECORDS = "witness_records"
 NOT_COPIED = ("witness_schema", "witness_views")  # they describe the database that they are in
 PART_ROWS = 4096
-PART_CHARACTERS = 2 * 2**20
+PART_CHARACTERS = 2**20
 COPYING_SHARE = 0.6  # of the time; the rest goes to the indexes and the check
 
 Row = tuple[Any, ...]
