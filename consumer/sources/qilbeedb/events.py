@@ -1,7 +1,7 @@
 """A stretch of the server's feed, kept on disk so that it can be looked up by record."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from consumer.base.scratch import Scratch
 from consumer.errors import Diverged
@@ -10,8 +10,10 @@ from consumer.sources.qilbeedb.evidence import DELETED, DIGITS, KINDS, LEAVES_RE
 from consumer.sources.qilbeedb.wire import Cursor, Entry
 
 # Positions count from the start, and revisions are text, so that all 64 bits of each fit.
-TABLE = """CREATE TABLE events (record_id TEXT, position INTEGER, kind TEXT, revision TEXT, digest TEXT,
-    at_millis INTEGER, PRIMARY KEY (record_id, position)) WITHOUT ROWID"""
+COLUMNS = "record_id TEXT, position INTEGER, kind TEXT, revision TEXT, digest TEXT, at_millis INTEGER"
+TABLES = f"""CREATE TABLE events ({COLUMNS}, PRIMARY KEY (record_id, position)) WITHOUT ROWID;
+    CREATE TABLE unsorted ({COLUMNS})"""
+UNSORTED_MAX = 100_000  # ids are random, so filing them one by one would read and write a page for each
 CHUNK = 1000
 
 
@@ -26,7 +28,8 @@ class Event(NamedTuple):
 class Events:
     def __init__(self, client: Client, start: Cursor) -> None:
         self._client, self._start, self.end = client, start.sequence, start
-        self._scratch = Scratch(TABLE)
+        self._scratch = Scratch(TABLES)
+        self._unsorted = 0
         self.first_at_millis: int | None = None
 
     async def read(self, tip: Cursor, inspect: Callable[[list[Entry]], Awaitable[None]] | None = None) -> bool:
@@ -49,30 +52,43 @@ class Events:
 
     def deleted(self) -> Iterator[list[str]]:
         query, after = f"SELECT record_id FROM events WHERE record_id > ? AND kind = ? ORDER BY 1 LIMIT {CHUNK}", ""
-        while ids := [key for (key,) in self._scratch.rows(query, after, DELETED)]:
+        while ids := [key for (key,) in self._rows(query, after, DELETED)]:
             yield ids
             after = ids[-1]
 
     def _keep(self, entries: list[Entry]) -> None:
-        rows = (
+        rows = [
             (
                 change.record_id,
-                cursor.sequence - self._start,
+                entry.cursor.sequence - self._start,
                 KINDS.get(change.kind, OTHER),
                 str(change.record_revision),
-                cursor.prefix_digest[:DIGITS],
+                entry.cursor.prefix_digest[:DIGITS],
                 change.committed_at_millis,
             )
-            for cursor, change in ((entry.cursor, entry.change) for entry in entries)
-            if change.kind != LEAVES_RECORD_ALONE
-        )
-        self._scratch.put("events", rows)
+            for entry in entries
+            if (change := entry.change).kind != LEAVES_RECORD_ALONE
+        ]
+        self._scratch.put("unsorted", rows)
+        self._unsorted += len(entries)
+        if self._unsorted >= UNSORTED_MAX:
+            self._sort()
         self.end = entries[-1].cursor
         if self.first_at_millis is None:
             self.first_at_millis = entries[0].change.committed_at_millis
 
+    def _sort(self) -> None:
+        if self._unsorted:
+            self._scratch.rows("REPLACE INTO events SELECT * FROM unsorted ORDER BY record_id")
+            self._scratch.rows("DELETE FROM unsorted")
+            self._unsorted = 0
+
+    def _rows(self, query: str, *params: str) -> list[Any]:
+        self._sort()
+        return self._scratch.rows(query, *params)
+
     def _one(self, rest: str, *params: str) -> Event | None:
         query = f"SELECT position, kind, revision, digest, at_millis FROM events WHERE record_id = ? {rest} LIMIT 1"
-        for position, kind, revision, digest, at_millis in self._scratch.rows(query, *params):
+        for position, kind, revision, digest, at_millis in self._rows(query, *params):
             return Event(position + self._start, kind, int(revision), digest, at_millis)
         return None

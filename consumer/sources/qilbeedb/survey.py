@@ -117,7 +117,8 @@ class FeedSurvey(Survey):
         """Compares one more page with the events that the mirror remembers."""
 
         async def compare(entries: list[Entry]) -> None:
-            ours = await traces({entry.change.record_id for entry in entries})
+            entries = await self._past_the_load(entries, traces)
+            ours = await traces({entry.change.record_id for entry in entries}) if entries else {}
             for entry in entries:
                 if entry.cursor.sequence >= self._fork.parted:
                     return
@@ -127,6 +128,23 @@ class FeedSurvey(Survey):
                     self._fork = replace(self._fork, **moved)
 
         return await self._events.read(tip, compare)
+
+    async def _past_the_load(self, entries: list[Entry], traces: Traces) -> list[Entry]:
+        """A creation whose record was loaded vouches for all before it, which spares looking up the whole mirror."""
+        creations = (
+            at
+            for at in reversed(range(len(entries)))
+            if evidence.KINDS.get(entries[at].change.kind) == evidence.CREATED
+        )
+        if not self._fork.whole or (at := next(creations, None)) is None:
+            return entries
+        cursor, key = entries[at].cursor, entries[at].change.record_id
+        trace = (await traces([key])).get(key)
+        known = evidence.decode(trace.evidence) if trace and not trace.removed else None
+        if not (known and known.kind == evidence.SCANNED and cursor.sequence < self._fork.parted):
+            return entries
+        self._fork = replace(self._fork, shared=cursor)
+        return entries[at + 1 :]
 
 
 def is_shared(entry: Entry, trace: Trace | None, fork: Fork) -> bool | None:
