@@ -25,15 +25,16 @@ class Runner:
         self._name, self._executor = name, runtime.executor(f"sink {name}", 1, watched=False)
         self._open: tuple[object, Sink] | None = None
         self._running: asyncio.Future[Any] | None = None
-        self._deadline, self._logged = 0.0, ""
+        self._turn, self._deadline, self._logged = asyncio.Lock(), 0.0, ""
 
     async def call(self, key: object, make: Callable[[], Sink], job: Callable[[Sink], T], seconds: float) -> T:
-        """One caller at a time. The sink is made on first use, and again when `key` changes."""
-        await self._until_free(seconds)
-        self._running = future = self._executor.submit(lambda: self.guarded(lambda: job(self._sink(key, make))))
-        self._deadline = monotonic() + seconds
-        future.add_done_callback(lambda done: done.exception())  # after a timeout no one else asks
-        await self._until_free(seconds)
+        """Callers take turns. The sink is made on first use, and again when `key` changes."""
+        async with self._turn:
+            await self._until_free(seconds)
+            self._running = future = self._executor.submit(lambda: self.guarded(lambda: job(self._sink(key, make))))
+            self._deadline = monotonic() + seconds
+            future.add_done_callback(lambda done: done.exception())  # after a timeout no one else asks
+            await self._until_free(seconds)
         return future.result()
 
     async def _until_free(self, seconds: float) -> None:
