@@ -113,6 +113,23 @@ def test_a_lost_connection_inside_the_handler_is_not_its_failure(following):
     assert following.rows("SELECT sum(times) FROM counted") == [(5,)]
 
 
+@pytest.mark.postgres
+def test_two_streams_that_create_its_table_at_once_are_not_its_failure(world):
+    until_the_other_waits = """
+        if not os.path.exists('raced'):
+            os.mkdir('raced')
+            while not db.execute("SELECT 1 FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted").fetchone():
+                time.sleep(0.01)
+    """
+    use_handler(world, NOTING, until_the_other_waits)
+    world.add_stream("other", "porter", handler=world.stream["handler"])
+    for agent in ("clerk", "porter"):
+        world.qilbee.partition(agent_id=agent).create()
+    done = world.once()
+    assert "created the same table" in done.err and not done.logs("handler_failed")
+    assert world.rows("SELECT count(*) FROM noted") == [(2,)]
+
+
 @pytest.mark.parametrize(
     ("code", "said"),
     [

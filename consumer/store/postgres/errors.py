@@ -38,6 +38,11 @@ def label_of(parameters: Mapping[str, Any]) -> str:
     return f"PostgreSQL at {parameters.get('host', 'its local socket')}"
 
 
+def lost_race_to_create(error: psycopg.Error) -> bool:
+    """`CREATE ... IF NOT EXISTS` fails so if another transaction, such as another stream's handler, got there first."""
+    return isinstance(error, errors.UniqueViolation) and error.diag.schema_name == "pg_catalog"
+
+
 def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: bool) -> ConsumerError:
     """Once the mirror has been `opened` the set-up was right, so a refusal may be a failover or a restore."""
     text = error.diag.message_primary or str(error)
@@ -52,6 +57,8 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
         return refused(f"{said} {READ_ONLY}")
     if isinstance(error, errors.LockNotAvailable):
         return Retryable(f"{said} Another session holds a lock on the mirror. Look for it in pg_stat_activity.")
+    if lost_race_to_create(error):
+        return Retryable(f"{label_of(parameters)}: another transaction created the same table or index first.")
     if isinstance(error, errors.InsufficientPrivilege):
         return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
     if isinstance(error, errors.DependentObjectsStillExist):

@@ -13,6 +13,7 @@ from psycopg.pq import TransactionStatus
 from consumer.model import Db
 from consumer.store import views
 from consumer.store.guard import REFUSED, HandlerGuard
+from consumer.store.postgres.errors import lost_race_to_create
 
 QUOTED = r"""\b[eE]'(?:[^'\\]|\\.|'')*'|'[^']*'|--[^\n]*|/\*.*?\*/|(\$\w*\$).*?\1"""
 PLACEHOLDER = re.compile(rf'{QUOTED}|"[^"]*"|\?', re.DOTALL)
@@ -78,7 +79,7 @@ class PostgresGuard(HandlerGuard):
     def _is_outage(self, error: Exception) -> bool:
         if not isinstance(error, psycopg.Error):
             return False
-        return self._connection.closed or (error.sqlstate or "").startswith(OUTAGES)
+        return self._connection.closed or (error.sqlstate or "").startswith(OUTAGES) or lost_race_to_create(error)
 
 
 def handler_db(connection: psycopg.Connection[tuple[Any, ...]]) -> AbstractContextManager[Db]:
