@@ -29,7 +29,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
     if not (config.streams or config.groups):
         results.fail("config", "It has no stream. Add one, or see `consumer init --help`.")
     await targets.check(results, config, network, offline=offline)
-    database = local.check_destination(results, config, offline=offline)
+    database, empty = local.check_destination(results, config, offline=offline)
     with contextlib.closing(database) if database else contextlib.nullcontext():
         destination = Destination(runtime, database) if database else None
         all_results = [results]
@@ -37,7 +37,7 @@ async def check_up(path: Path, runtime: Runtime, *, offline: bool) -> list[Check
         for name, settings in config.streams.items():
             all_results.append(own := Results(name))
             if (source := local.check_stream(own, config, name, network)) and not offline:
-                position = partial(remote.check_position, own, name, source, destination, settings.handler)
+                position = partial(remote.check_position, own, name, source, destination, settings.handler, empty=empty)
                 visits.append(registry.descriptor(settings.source).doctor(source, network, own, position))
         await asyncio.gather(*visits)
     return [check for each in all_results for check in each.checks]

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from consumer.app import assembly
 from consumer.base.location import is_postgres
@@ -25,8 +26,12 @@ FREE_BYTES_LEAST = 64 * MIB
 FREE_BYTES_ROOMY = 512 * MIB
 
 
-def check_destination(results: Results, config: Config, *, offline: bool) -> Database | None:
-    """Returns it, open for reading, if it holds a mirror."""
+class Found(NamedTuple):
+    database: Database | None = None  # open for reading
+    empty: bool = False  # with neither, it may hold a witness that we cannot read
+
+
+def check_destination(results: Results, config: Config, *, offline: bool) -> Found:
     with results.checking("destination"):
         url = config.destination_url()
         if not is_postgres(url):
@@ -34,17 +39,17 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
             check_disk(results, Path(url))
         elif offline:
             results.skip("destination", "PostgreSQL is not contacted with --offline.")
-            return None
+            return Found()
         else:
             results.skip("disk", "The free space of PostgreSQL cannot be seen from here.")
         try:
             database = database_of(config, "check")
         except NoMirror:
             results.passed("destination", "It holds no mirror yet; `consumer run` creates one.")
-            return None
+            return Found(empty=True)
         except NeedsMigration:
             results.passed("destination", "It holds a mirror of an earlier format, which `consumer run` migrates.")
-            return None
+            return Found()
         with database.read() as sql:
             require_current(sql, writing=True)
             results.passed("destination", f"{database.label} holds a mirror that this build can use.")
@@ -53,8 +58,8 @@ def check_destination(results: Results, config: Config, *, offline: bool) -> Dat
             for obstacle in obstacles(sql, config):
                 said = "{webhook} of {stream} is {state}. {reason}".format(**obstacle)
                 results.warn(f"{obstacle['kind']}s", f"{obstacle['kind'].title()} {said}")
-        return database
-    return None
+        return Found(database)
+    return Found()
 
 
 def require_writable(path: Path) -> None:

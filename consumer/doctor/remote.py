@@ -11,8 +11,9 @@ from consumer.store import streams
 
 
 async def check_position(
-    results: Results, name: str, source: Source, destination: Destination | None, handler: str | None
+    results: Results, name: str, source: Source, destination: Destination | None, handler: str | None, *, empty: bool
 ) -> None:
+    """With no `destination`, `empty` says whether there is no mirror, or one that cannot be read."""
     with results.checking("position"):
         try:
             if destination and await has_sound_witness(Stream(destination, name, source), handler):
@@ -25,6 +26,8 @@ async def check_position(
         except Halt as halt:
             if halt.reason != Reason.WITNESS_MISSING:
                 raise
+            if not (destination or empty):
+                return results.skip("position", "The server accepts the key. The mirror's witness cannot be read yet.")
             raise ConsumerError(
                 f"{halt.message} If it is another worker's, give this stream another consumer_id. If this mirror "
                 f"was lost, run `consumer run --once`, which halts, and then `consumer reconcile {name}`."

@@ -150,6 +150,12 @@ def test_doctor_names_each_failure_and_its_fix(world, fault):
     assert said in message
 
 
+def test_doctor_does_not_take_a_mirror_that_it_cannot_read_for_a_lost_one(world):
+    loaded(world)
+    world.run("move", "--to", "moved.db")
+    assert list(doctor(world, code=1, before=free)) == ["destination"]
+
+
 def test_doctor_sees_a_full_disk(world):
     assert "10 MiB is free" in doctor(world, "--offline", code=1, before=nearly_full)["disk"]
 
