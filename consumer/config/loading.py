@@ -149,6 +149,8 @@ def worded(mistake: ErrorDetails) -> str:
         return f"{'.'.join(place)} is missing. Add it: config.example.toml shows how."
     if mistake["type"] == "unknown_source":
         return f"{'.'.join(place)}.source must be {source_names()}."
+    if mistake["type"] == "tuple_type":
+        return f'{".".join(place)} must be a list. Put it in brackets: {place[-1]} = ["..."].'
     return f"{'.'.join(place) or 'config'}: {mistake['msg'].removeprefix('Value error, ')}."
 
 
@@ -161,6 +163,8 @@ def unknown_setting(place: tuple[str, ...]) -> str:
     for section in sections:
         sections.extend(section.__subclasses__())
         known.update(field.alias or name for name, field in section.model_fields.items())
+    if len(place) == 1 and f"{place[0]}s" in Config.model_fields:  # [sink.NAME]
+        known.discard(place[0])
     if place[-1] in known:
         return f"{shown} does not belong in that section. Move it or remove it."
     close = get_close_matches(place[-1].lower(), sorted(known), 1)

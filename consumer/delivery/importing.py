@@ -1,12 +1,15 @@
 """Finds a handler or a sink, and refuses one that could never work."""
 
+import contextlib
 import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
+from consumer.base.text import listed
 from consumer.delivery.sinks import Sink
 from consumer.errors import Misconfigured
 from consumer.model import Batch, Db
@@ -19,14 +22,22 @@ def import_handler(name: str, folder: Path) -> Apply:
     return checked(imported("handler", name, folder), name)
 
 
-def import_sink(name: str, folder: Path) -> Callable[..., Sink]:
-    """A class, or a function that returns a sink."""
+def import_sink(name: str, folder: Path, options: Mapping[str, object]) -> Callable[[], Sink]:
+    """A class, or a function that returns a sink, with its options bound. It is not called yet."""
     found = imported("sink", name, folder)
     if not callable(found):
         raise Misconfigured(f"The sink {name} is not a class. Name a class, or a function that returns a sink.")
     if inspect.isclass(found):
         require_sink(found, name)
-    return found
+    try:
+        with contextlib.suppress(ValueError):  # one written in C may have no signature
+            inspect.signature(found, follow_wrapped=False).bind(**options)
+    except TypeError as error:
+        given = listed(options)
+        raise Misconfigured(
+            f"The sink {name} cannot be made with its options ({given}): {error}. Correct them."
+        ) from None
+    return partial(found, **options)
 
 
 def require_sink(sink: object, name: str) -> None:

@@ -94,6 +94,8 @@ def test_a_variable_that_is_wrong_is_named(loads, name):
     [
         ("tenant_id", "tenant", "Did you mean tenant_id?"),
         ("[streams.", "[stream.", "Did you mean streams?"),
+        ("[streams.", "[sink.", "Did you mean sinks?"),
+        ("[streams.", '[sinks.cache]\nsink = "a:B"\nstreams = "search-cache"\n[streams.', "streams must be a list"),
         ('subject_id = "search-service"', "", "streams.search-cache.subject_id is missing"),
         ('"qilbeedb"', '"qilbee"', 'must be "qilbeedb" or "steamcall"'),
         ('url = "mirror.db"', 'url =\xa0"mirror.db"', "holds a no-break space"),

@@ -100,6 +100,24 @@ def test_three_methods_are_enough_except_for_verify(world, own):
     assert "contents(stream)" in world.run("verify", "cache", "--sink", "file", code=2).err
 
 
+def test_a_misspelt_option_is_named_before_the_sink_is_made(world, own):
+    own["options"] = {"pth": "hunter2"}
+    said = " ".join((world.once(code=2).err + world.run("doctor", "--offline", code=1).out).split())
+    assert said.count("unexpected keyword argument 'pth'") == 2 and "hunter2" not in said
+
+
+def test_the_streams_of_a_glob_take_turns_at_one_sink(world, own):
+    for agent in ("ann", "bob", "eve"):
+        world.add_stream(agent, agent)
+        world.qilbee.partition(agent_id=agent).write(5, "creates")
+    world.source.write(5, "creates")
+    world.once()
+    verified = world.run("verify", "*", "--sink", "file", "--json").json()["streams"]
+    assert [it["compared"] for it in verified] == [5] * 4
+    world.run("drop", "*", "--everywhere", "--yes")
+    assert filed(world) == {}
+
+
 @pytest.mark.slow
 def test_one_that_hangs_holds_up_nothing_else_and_outlasts_a_reload(world, own, cache):
     world.config["sinks"]["file"], world.config["ops"]["stuck_seconds"] = own | {"timeout_seconds": 2.5}, 2

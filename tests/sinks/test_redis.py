@@ -137,6 +137,11 @@ def test_a_full_epoch_starts_only_above_the_position_that_it_holds(world, cache)
     assert sink.position("cache") > 2**52 and cache.records() == world.source.visible()
 
 
+def test_a_database_that_redis_lacks_is_named(world, cache):
+    world.config["sinks"]["redis"]["url"] = cache.url.removesuffix("0") + "99"
+    assert "no database of that number" in " ".join(world.run("doctor", code=1).out.split())
+
+
 def test_the_library_is_imported_only_when_it_is_used():
     probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'redis' not in sys.modules"
     subprocess.run([sys.executable, "-c", probe], check=True)

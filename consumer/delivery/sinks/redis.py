@@ -171,6 +171,8 @@ class RedisSink:
             cause = next((said for kind, said in CAUSES.items() if isinstance(error, kind)), None)
             if cause is None and isinstance(error, redis.ConnectionError):
                 cause = f"cannot be reached: {getattr(error.__context__, 'strerror', None) or 'the connection closed'}"
+            if str(error) == "DB index is out of range":
+                cause = "has no database of that number. Correct the end of the sink's url"
             code = re.match("[A-Z]{4,12} |", str(error))
             other = f"answered with an error ({(code and code[0].strip()) or type(error).__name__})"
             advice = "See its log. It must be Redis 7 or later, or Valkey, and not a cluster"

@@ -34,7 +34,7 @@ class SinkTarget:
         self.slots, self._settings, self._key = asyncio.Semaphore(1), settings, (settings, settings.endpoint())
         self._runner: Runner = earlier._runner if isinstance(earlier, SinkTarget) else Runner(name, runtime)
         if settings.sink:
-            self._make: Callable[[], Sink] = partial(import_sink(settings.sink, folder), **settings.options)
+            self._make: Callable[[], Sink] = import_sink(settings.sink, folder, settings.options)
         else:
             self._make = partial(open_redis, settings.endpoint().url, settings)
 
