@@ -30,6 +30,10 @@ def check_sink(sink: Sink) -> None:
     conformance.check(sink, lambda record_id, text, expiry: memory(record_id, text, valid_until_millis=expiry).json)
 
 
+class HandlerFailed(Exception):
+    """Carries a handler's error out of the transaction, which would reword a driver's error and drop its text."""
+
+
 class Harness:
     """Each call is one transaction, under the worker's own guards. The handler's exceptions come through.
 
@@ -59,12 +63,19 @@ class Harness:
         self.apply(Batch(self._stream, "correction" if reason == "reconciled" else "change", 1, (), removals, changes))
 
     def apply(self, batch: Batch) -> None:
-        with self._database.write() as sql:
-            records = Records(sql, self._id)
-            records.remove([put.record_id for put in batch.puts] + [gone.record_id for gone in batch.removals])
-            records.add(batch.puts, self._position, {})
-            self._position += len(batch.puts)
-            call(self._handler, sql, batch)
+        """Raises what the handler raised."""
+        try:
+            with self._database.write() as sql:
+                records = Records(sql, self._id)
+                records.remove([put.record_id for put in batch.puts] + [gone.record_id for gone in batch.removals])
+                records.add(batch.puts, self._position, {})
+                self._position += len(batch.puts)
+                try:
+                    call(self._handler, sql, batch)
+                except Exception as error:
+                    raise HandlerFailed(error) from None
+        except HandlerFailed as failed:
+            raise failed.args[0] from failed.args[0].__cause__
 
     def rows(self, query: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
         """Reads what has been committed."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import traceback
 
 import pytest
 
@@ -9,22 +10,21 @@ from consumer.delivery.handler import Handler
 from consumer.errors import Retryable
 from consumer.model import Batch
 from consumer.store import open_database
+from consumer.store.guard import REFUSED
 from consumer.testing import Harness, memory
 
-REFUSED = [
+FORBIDDEN = [
     "COMMIT",
     "/* all done */ end",
     "ROLLBACK",
     "BEGIN",
-    "SELECT 1; COMMIT",
     "DELETE FROM witness_records",
     "UPDATE witness_streams SET epoch = 9",
-    "DROP TABLE witness_outbox",
+    "DROP TABLE witness_marks",
     "DROP VIEW memories",
-    "DELETE FROM memories",
-    "PRAGMA synchronous = OFF",
-    "SET synchronous_commit = off",
 ]
+SETTING = {"sqlite": "PRAGMA cache_size = 1", "postgres": "SET synchronous_commit = off"}
+IMPOSSIBLE = ["SELECT 1; COMMIT", "DELETE FROM memories"]
 
 
 @pytest.fixture
@@ -48,12 +48,19 @@ def attempt(destination):
 
 
 @pytest.mark.both
-def test_it_can_neither_end_the_transaction_nor_write_our_tables(attempt):
-    steps = [lambda db, sql=sql: db.execute(sql) for sql in REFUSED]
-    for step in [*steps, lambda db: db.commit(), lambda db: db.executescript("SELECT 1")]:
-        with pytest.raises(Exception):  # noqa: B017
+def test_it_can_neither_end_the_transaction_nor_write_our_tables(attempt, destination):
+    def refusal(step):
+        with pytest.raises(Exception) as raised:
             attempt(step)
         assert attempt.kept() == ([("r1",)], [("r1",)])
+        return "".join(traceback.format_exception_only(raised.value))
+
+    for sql in [*FORBIDDEN, SETTING[destination.kind]]:
+        assert REFUSED in refusal(lambda db, sql=sql: db.execute(sql)), sql
+    for sql in IMPOSSIBLE:
+        refusal(lambda db, sql=sql: db.execute(sql))
+    for step in (lambda db: db.commit(), lambda db: db.executescript("SELECT 1")):
+        assert "AttributeError" in refusal(step)
 
 
 @pytest.mark.both
