@@ -130,6 +130,7 @@ def test_a_halted_daemon_outlives_a_login_that_is_refused_for_a_while(world, clu
         cluster.admin("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'worker'")
         refused = (cluster.folder / "log").read_text().count("not permitted to log in")
         eventually(lambda: (cluster.folder / "log").read_text().count("not permitted to log in") > refused + 1)
+        eventually(lambda: daemon.logs("destination_unreachable"))
     finally:
         cluster.admin("ALTER ROLE worker LOGIN")
     eventually(lambda: daemon.logs("destination_reachable"))

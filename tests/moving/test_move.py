@@ -68,6 +68,7 @@ def test_a_groups_members_and_a_sinks_cursors_move_too(world, mover, cache):
     world.once()
     mover.run()
     mover.use(mover.target)
+    assert "cmdstat_hset" in cache.client.info("commandstats")
     cache.client.config_resetstat()
     world.once()
     assert groups.names(world) == sorted(sources)
