@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import threading
 
 import pytest
@@ -10,6 +11,11 @@ from tests.support.world import World
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_generate_tests(metafunc):
@@ -42,7 +48,7 @@ def pytest_runtest_call():
 
 @pytest.fixture(scope="session")
 def cluster():
-    with contextlib.closing(Cluster()) as started:
+    with contextlib.closing(Cluster(fsync=False)) as started:  # no test cuts the power
         yield started
 
 

@@ -56,10 +56,11 @@ class SqliteFile:
 class Cluster:
     """A PostgreSQL server of our own on loopback. It refuses to run as root, so root runs it as nobody."""
 
-    def __init__(self, primary=None):
+    def __init__(self, primary=None, *, fsync=True):
         """With a `primary`, it is a read-only copy of that server as it is now."""
         self.bin = Path(tool("initdb", "postgresql", ":".join(glob.glob("/usr/lib/postgresql/*/bin")))).resolve().parent
         self.folder, self.port = Path(tempfile.mkdtemp(prefix="witness-pg-")), free_port()
+        self._fsync = fsync
         self._user = "nobody" if os.geteuid() == 0 else None
         if self._user:
             shutil.chown(self.folder, self._user)
@@ -75,7 +76,7 @@ class Cluster:
         self.url = f"postgresql://worker:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
     def start(self):
-        options = f"-p {self.port} -k {self.folder} -c listen_addresses=127.0.0.1"
+        options = f"-p {self.port} -k {self.folder} -c listen_addresses=127.0.0.1 -c fsync={self._fsync}"
         self._run("pg_ctl", "-w", "-l", self.folder / "log", "-o", options, "start")
 
     def stop(self, mode="fast"):

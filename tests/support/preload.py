@@ -1,20 +1,31 @@
-"""Imported once by the fork server, so that each command starts with these already loaded."""
+"""Imported once by the fork server, so that each command starts with its imports and its validators ready."""
 
-import encodings.idna  # noqa: F401
+import gc
+import pkgutil
+import sys
 from importlib import import_module
 
-import httpcore  # noqa: F401
-import psycopg  # noqa: F401
-import pytest  # noqa: F401
-import sqlite_utils  # noqa: F401
+from pydantic import BaseModel
 
-import consumer.app.daemon
-import consumer.ops.service
-import consumer.sources.qilbeedb.source
-import consumer.store.postgres.database
-import consumer.store.sqlite.database  # noqa: F401
-from consumer.config import settings
+import consumer
 
-for command in ("run", "status", "diagnose", "reconcile", "resume", "verify"):
-    import_module(f"consumer.cli.{command}")
-settings.Ops.model_rebuild()
+LIBRARIES = ["encodings.idna", "encodings.utf_8_sig", "httpcore", "psycopg", "redis", "sqlite_utils"]
+SUPPORT = ["tests.support.processes", "tests.engine.support", "tests.commands.support", "tests.sinks.support"]
+UNWANTED = ["numpy", "pandas"]  # sqlite-utils loads them if they are installed, and each fork would pay for their size
+
+
+def build(model):
+    if model.__module__.startswith("consumer."):
+        model.model_rebuild()
+    for subclass in model.__subclasses__():
+        build(subclass)
+
+
+sys.modules.update(dict.fromkeys(UNWANTED))
+ours = [it.name for it in pkgutil.walk_packages(consumer.__path__, "consumer.") if it.name != "consumer.__main__"]
+for name in LIBRARIES + ours + SUPPORT:
+    import_module(name)
+for name in UNWANTED:
+    del sys.modules[name]
+build(BaseModel)
+gc.freeze()  # or each child's collector would touch, and so copy, every page

@@ -3,8 +3,11 @@
 import contextlib
 import json
 import signal
+import sqlite3
 import urllib.error
 import urllib.request
+
+import psycopg
 
 from consumer.sandbox import Qilbee, Server
 from tests.support import eventually, free_port
@@ -75,6 +78,9 @@ class World:
         return self.run("run", "--once", code=code, **options)
 
     def rows(self, query, params=()):
+        """There are no rows until there is a mirror."""
+        with contextlib.suppress(sqlite3.OperationalError, psycopg.ProgrammingError):
+            return self.destination.rows(query, params)
         return self.destination.rows(query, params) if self.destination.exists() else []
 
     def mirror(self, stream=STREAM):
