@@ -129,5 +129,8 @@ class SourceWriter(Protocol):
 
     async def next_write(self, task: Task) -> Write | Why: ...
 
+    async def objection(self, task: Task, write: Write) -> Why | None:
+        """A last look at the source, just before the write is sent."""
+
     async def send(self, write: Write) -> Write | Why:
         """Returns it with its receipt. Sending it again changes nothing."""

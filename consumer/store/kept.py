@@ -154,6 +154,15 @@ def store_writes(sql: Sql, stream_id: int, row: Kept, writes: Sequence[Write], s
     )
 
 
+def doubt_unanswered(sql: Sql, stream_id: int) -> None:
+    """A restore has lost a delete, perhaps of a copy that we never read. Its create, sent again, would revive it."""
+    sql.run(
+        """UPDATE witness_displaced SET cause = 'unknown', writes = NULL, sender = NULL
+        WHERE stream_id = ? AND cause = 'lost_create' AND writes IS NOT NULL AND new_id IS NULL""",
+        [stream_id],
+    )
+
+
 def finish(sql: Sql, stream_id: int, row: Kept, write: Write) -> None:
     """Leaves only the pair of ids."""
     sql.run(

@@ -95,6 +95,69 @@ def test_it_never_overwrites_revives_or_ends_what_came_later(world):
     assert left_alone(put_back(world))[orphans[0]] == "source_changed"
 
 
+def test_a_record_that_is_derived_in_mid_run_is_not_ended(world):
+    source = world.source
+    ids = source.write(3, "creates")
+    with lost(world):
+        for key in ids:
+            source.update(key, "lost")
+    reconcile(world)
+    cited = []
+
+    def derive_from_the_rest():
+        cited.extend(it["record_id"] for it in records(world) if it["revision"] == 1)
+        source.derive(cited, "later")
+
+    world.faults.add("/commands", after=derive_from_the_rest)
+    assert left_alone(put_back(world)) == dict.fromkeys(cited, "ends_derived")
+    assert len(cited) == 2 and "later" in texts(world)
+
+
+@pytest.mark.parametrize(("updates", "cause"), [(20, "conflict"), (70, "unknown")])
+def test_a_clock_that_the_restore_set_back_makes_no_later_write_look_earlier(world, updates, cause):
+    source, start = world.source, world.qilbee.now_millis()
+    busy = source.create()
+    with lost(world):
+        for _ in range(updates):
+            source.update(busy, "lost")
+    world.qilbee.clock = lambda: start / 1000
+    source.update(busy, "later")
+    reconcile(world)
+    assert (left_alone(put_back(world)), texts(world)) == ({busy: cause}, ["later"])
+
+
+def test_digests_place_the_fork_among_the_writes_of_a_busy_record(world):
+    source = world.source
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    busy = source.create()
+    world.once()
+    source.update(busy, "survives")
+    backup = world.qilbee.backup()
+    for number in range(50):
+        source.update(busy, f"lost {number}")
+    world.once()
+    world.restore(backup)
+    reconcile(world)
+    assert counts(put_back(world)) == [0, 1, 0, 0] and texts(world) == ["lost 49"]
+
+
+@pytest.mark.both
+def test_a_copy_that_was_deleted_before_the_mirror_read_it_is_not_revived(world):
+    with lost(world):
+        created = world.source.create("jane roe")
+    reconcile(world)
+    backup = world.qilbee.backup()
+    world.faults.add("/commands", drop="after", times=None)
+    world.run(*PUT_BACK, before=retry_at_once, code=1)
+    world.faults.clear()
+    [copy] = world.source.visible()
+    world.source.delete(copy)
+    world.once()
+    world.restore(backup)
+    reconcile(world, "INC-2")
+    assert (left_alone(put_back(world)), texts(world)) == ({created: "unknown"}, [])
+
+
 def test_the_operator_chooses_by_kind_and_by_time(world):
     source, start = world.source, world.qilbee.now_millis()
     early, late = source.create("early delete"), source.create("late delete")

@@ -73,6 +73,9 @@ class Judge:
                     if loss := survey.judge(key, Trace(mark.evidence, mark.reason), None, None):
                         judged.kept.append((key, "none", loss))
                     judged.evidence[key] = survey.evidence(key, None)
+            vanished = judged.evidence.keys() - {key for key, _, _ in judged.kept}
+            if apply and any(marks[key].reason == "deleted" for key in vanished):
+                await stream.destination.write(partial(kept.doubt_unanswered, stream_id=stream.id))
             causes.update(loss.cause for _, _, loss in judged.kept)
             if apply and judged.evidence:
                 await stream.write(partial(keep, judged))

@@ -19,7 +19,7 @@ from consumer.store import kept, streams
 from consumer.store.database import Lock, Sql
 from consumer.store.kept import Kept
 
-CHUNK_ROWS = 100  # between two looks at the feed
+CHUNK_ROWS = 100  # whose commands are stored together
 PLANNED_REVISION = 2**64  # no event is later
 
 Writes = dict[int, tuple[Kept, Sequence[Write]]]
@@ -124,7 +124,7 @@ class Run:
                     states[row.id] = row, await self._with_next(row, task)
                 elif task != WAITING:
                     outcomes.leave(row, task)
-            sent = await self._send(states)
+            sent = await self._send(states, {row.id: task for row, task in prepared if isinstance(task, Task)})
             for key, (_, writes) in states.items():
                 if writes and writes[-1].last:
                     outcomes.done(key, writes[-1])
@@ -140,7 +140,7 @@ class Run:
         self._outcomes.leave(row, write)
         return task.done
 
-    async def _send(self, states: Writes) -> list[int]:
+    async def _send(self, states: Writes, tasks: Mapping[int, Task]) -> list[int]:
         """Replaces each unanswered write with its answer, or drops it. Returns the rows that got one."""
         due = [key for key, (_, writes) in states.items() if writes and not writes[-1].record_id]
         if self._subject is None:
@@ -156,9 +156,10 @@ class Run:
                     self._outcomes.done(key, None)
                     del states[key]
                     continue
+                objection = await self._writer.objection(tasks[key], writes[-1])
                 due.remove(key)
                 try:
-                    answer = await self._writer.send(writes[-1])
+                    answer = objection or await self._writer.send(writes[-1])
                 except Misconfigured:  # refused outright
                     due.append(key)
                     raise

@@ -64,8 +64,8 @@ def of_row(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork)
             return "unknown"
     if survived is None:
         return "unknown"
-    if last and not before_fork(last, ours.revision, ours.modified_at_millis or 0, fork):
-        return "unknown" if last.kind == OTHER else "conflict"
+    if last and not before_fork(last, fork):
+        return conflict_with(last, ours.revision, ours.modified_at_millis or 0, fork)
     if listed and listed.revision >= ours.revision:
         return "unknown"
     return "lost_update" if content_lost(ours, evidence, seen, fork) else "lost_review"
@@ -82,8 +82,8 @@ def of_removal(reason: str | None, evidence: Evidence | None, seen: Surviving, f
         return "unknown" if seen.listed and not (is_news or is_derived) else None
     if not seen.listed and not (evidence.kind == DELETED and (last or born_before(evidence, fork))):
         return None  # hidden on both sides; only a deleted record's text must not be there at all
-    if last and not before_fork(last, evidence.revision, evidence.at_millis, fork):
-        return "conflict" if last.kind != OTHER and evidence.at_millis else "unknown"
+    if last and not before_fork(last, fork):
+        return conflict_with(last, evidence.revision, evidence.at_millis, fork) if evidence.at_millis else "unknown"
     if evidence.kind == DELETED:
         return "lost_delete"
     return "lost_review" if evidence.kind == REVIEWED and reason != "expired" else "lost_update"
@@ -145,11 +145,15 @@ def born_before(evidence: Evidence, fork: Fork) -> bool:
     return not fork.whole and BEFORE_SCAN <= evidence.born <= fork.start.sequence
 
 
-def before_fork(event: Event, lost_revision: int, lost_at_millis: int, fork: Fork) -> bool:
-    """Whether a surviving event led up to our lost version. Between the fork's bounds, the server's clock decides."""
-    if event.kind == CREATED or event.position <= fork.shared.sequence:
-        return True
-    return event.revision < lost_revision and event.position < fork.parted and event.at_millis <= lost_at_millis
+def before_fork(event: Event, fork: Fork) -> bool:
+    """Whether a surviving event surely led up to our lost version. A clock may step back, so it is no proof."""
+    return event.kind == CREATED or event.position <= fork.shared.sequence
+
+
+def conflict_with(event: Event, lost_revision: int, lost_at_millis: int, fork: Fork) -> Cause:
+    """For a surviving event that may have come after the restore. Put-back leaves the row alone either way."""
+    is_later = event.revision >= lost_revision or event.position >= fork.parted or event.at_millis > lost_at_millis
+    return "conflict" if is_later and event.kind != OTHER else "unknown"
 
 
 def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:

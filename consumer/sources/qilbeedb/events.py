@@ -32,17 +32,21 @@ class Events:
         self._unsorted = 0
         self.first_at_millis: int | None = None
 
-    async def read(self, tip: Cursor, inspect: Callable[[list[Entry]], Awaitable[None]] | None = None) -> bool:
-        """Reads one more page, or returns False at the tip. If `inspect` fails, the same page comes again."""
+    async def read(self, tip: Cursor | None, inspect: Callable[[list[Entry]], Awaitable[None]] | None = None) -> bool:
+        """Reads one more page, or returns False at the tip. If `inspect` fails, the same page comes again.
+
+        With no `tip` it reads towards the server's own, and returns False once it is there.
+        """
         if tip == self.end:
             return False
-        if tip.sequence <= self.end.sequence:
+        if tip and tip.sequence <= self.end.sequence:
             raise Diverged(f"The server no longer holds position {self.end.sequence}.")
         entries = await self._client.changes(self.end, tip, PAGE_EVENTS_MAX)
         if inspect:
             await inspect(entries)
-        self._keep(entries)
-        return True
+        if entries:
+            self._keep(entries)
+        return tip is not None or len(entries) == PAGE_EVENTS_MAX
 
     def last(self, record_id: str) -> Event | None:
         return self._one("ORDER BY position DESC", record_id)

@@ -33,7 +33,7 @@ class PutBack(SourceWriter):
         self._source, self._client, self._writer = source, source.client, writer
         self._since: dict[str | None, int] = {}  # by a kept row's evidence
         self._cited = Scratch(CITED)  # for each record, where the last derived record that needs it was made
-        self._ours: set[str | None] = set()
+        self._ours: set[str] = set()  # written since the last catch-up
         self._skew_millis = 0
 
     async def identify(self) -> tuple[str, Mapping[Kind, str]]:
@@ -57,9 +57,9 @@ class PutBack(SourceWriter):
 
     async def catch_up(self, witness: Witness, sent: Sequence[Write]) -> AsyncIterator[None]:
         _, tip = await self._diagnose(witness)
-        self._ours = {write.record_id for write in sent}
         while await self._events.read(tip, self._note_derived):
             yield
+        self._ours.clear()
         if not all(map(self._event_of, sent)):
             raise Diverged("The server has lost a write that it had just acknowledged.")
 
@@ -84,10 +84,21 @@ class PutBack(SourceWriter):
             return "too_large"
         return write
 
+    async def objection(self, task: Task, write: Write) -> Why | None:
+        """The server itself refuses to overwrite, but ends derived records without a word."""
+        if write.kind == "creates":
+            return None
+        await self._read_on()
+        key = task.versions[0].record_id if task.done else task.record_id
+        last = self._events.last(key)
+        can_apply = last is None or last.revision < write.revision
+        return "ends_derived" if can_apply and self._is_cited(task, key) else None
+
     async def send(self, write: Write) -> Write | Why:
         receipt = await self._keyed().send(write)
         if isinstance(receipt, str):
             return receipt
+        self._ours.add(receipt.record_id)
         return replace(write, record_id=receipt.record_id, revision=receipt.revision, at_millis=receipt.at_millis)
 
     async def _choose(self, task: Task) -> Write | Why:
@@ -111,9 +122,8 @@ class PutBack(SourceWriter):
             return target
         if self._has_changed(task, target):
             return "changed"
-        for (position,) in self._cited.rows("SELECT position FROM cited WHERE record_id = ?", target.record_id):
-            if int(position) > self._since[task.loss.evidence]:
-                return "ends_derived"
+        if self._is_cited(task, target.record_id):
+            return "ends_derived"
         if kind == "deletes":
             command = commands.delete(scope, task, target)
         elif kind == "reviews":
@@ -132,10 +142,17 @@ class PutBack(SourceWriter):
         if self._writer is None:
             return Version(key, 0)
         revision = await self._writer.revision_of(key)
-        while revision and await self._events.read(tip_of((await self._client.diagnose(None))[0]), self._note_derived):
-            if self._events.last(key):  # that revision may be a new write's
-                break
+        await self._read_on()  # that revision may be a new write's
         return Version(key, revision) if revision else "hidden"
+
+    async def _read_on(self) -> None:
+        while await self._events.read(None, self._note_derived):
+            pass
+
+    def _is_cited(self, task: Task, record_id: str) -> bool:
+        """Whether a derived record that was made since the restore needs this one."""
+        found = self._cited.rows("SELECT position FROM cited WHERE record_id = ?", record_id)
+        return any(int(position) > self._since[task.loss.evidence] for (position,) in found)
 
     def _has_changed(self, task: Task, version: Version | Why) -> bool:
         """Whether the server has moved past this version of a record, or the one that it had at the restore."""
