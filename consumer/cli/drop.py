@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -22,15 +24,16 @@ from consumer.delivery.commands import deliver_removals
 from consumer.delivery.handler import handler_of
 from consumer.delivery.targets import target_of
 from consumer.delivery.waiting import queue_of
-from consumer.engine.handle import StreamHandle
+from consumer.engine.handle import Destination, StreamHandle
 from consumer.engine.jobs import drop as engine
-from consumer.errors import Misconfigured
+from consumer.errors import ConsumerError, Misconfigured
 from consumer.net.network import Network
 from consumer.store import cursors, streams
 from consumer.store.database import Database, Sql
 from consumer.store.streams import StreamRow
 
 Advance = Callable[[float | None], None]
+CLOCK_SECONDS = 3
 
 
 @click.command()
@@ -41,7 +44,7 @@ Advance = Callable[[float | None], None]
 @json_option
 @show_text_option
 def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> None:
-    """Retire a stream: delete its records and its history from the destination. The server is not contacted.
+    """Retire a stream: delete its records and its history from the destination. The server is not changed.
 
     It says what it would delete, then asks. Away from a terminal it needs --yes.
 
@@ -138,6 +141,17 @@ async def drop_one(
     if followers is not None:
         targets = {name: network.shared(name, partial(target_of, config, name, network)) for name in followers}
         handler = handler_of(config, row.name) if row.name in config.streams else None
-        deliver = partial(deliver_removals, destination, row.name, targets)
+        now_millis = await source_millis(config, row.name, destination, network) if targets else 0
+        deliver = partial(deliver_removals, destination, row.name, targets, now_millis)
         await destination.write(partial(streams.register, sources={row.name: row.source}))  # if it was dropped before
     await engine.drop(StreamHandle(destination, row.name, handler), advance, deliver)
+
+
+async def source_millis(config: Config, name: str, destination: Destination, network: Network) -> int:
+    """Or 0, since a stream is often dropped because its server or its key is gone."""
+    with contextlib.suppress(ConsumerError, TimeoutError):
+        async with asyncio.timeout(CLOCK_SECONDS):
+            return await assembly.stream_of(config, name, destination, network, handler=False).source_millis()
+    said = "If this mirror was restored from a backup, a receiver that keeps no witness may ignore the drop."
+    click.echo(f"The clock of the source of {name} could not be read. {said}", err=True)
+    return 0

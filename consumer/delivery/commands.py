@@ -84,13 +84,22 @@ async def backfill_target(stream: Stream, target: Target, *, restart: bool) -> d
     return {"records": records, "resumed_after": max(0, row.progress.records - records), "waiting": waiting}
 
 
-async def deliver_removals(destination: Destination, stream: str, targets: Mapping[str, Target]) -> None:
-    """For a stream that is being dropped everywhere. Raises unless every target has had the whole log."""
+async def deliver_removals(
+    destination: Destination, stream: str, targets: Mapping[str, Target], source_millis: int
+) -> None:
+    """For a stream that is being dropped everywhere. Raises unless every target has had the whole log.
+
+    The mirror may have been restored, and so know neither all that a target holds nor its last sequence. A full epoch
+    that is numbered by the source's clock covers both.
+    """
 
     def prepare(sql: Sql) -> None:
         for cursor in cursors.find(sql, [stream]):
             if cursor.state.highest or cursor.state.point.position is None:
-                cursors.change(sql, cursor, replace(cursor.state, retry=Retry(), alert_retry=Retry()))
+                highest = max(cursor.state.highest, source_millis * 1000)
+                full_due = None if cursor.state.point.position is None else "dropped"
+                state = replace(cursor.state, highest=highest, full_due=full_due, retry=Retry(), alert_retry=Retry())
+                cursors.change(sql, cursor, state)
             else:  # it was never sent anything
                 cursors.delete(sql, cursor)
 

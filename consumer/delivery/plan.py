@@ -114,7 +114,8 @@ class Planner:
 
     def _end_full(self, full: Full) -> None:
         """The log was read to its end, so every record has been put in this epoch."""
-        if not registry.descriptor(self._stream.source).complete_listing:  # the receiver may hold older history
+        complete = registry.descriptor(self._stream.source).complete_listing or self._stream.progress.drop_everywhere
+        if not complete:  # the receiver may hold older history
             return self._move_on(replace(self._end, full=None))
         repairs = history.entries(self._sql, self._stream.id, full.repair - 1) if full.repair else []
         usual = {"reason": full.reason, "evidence": "", "added": 0, "changed": 0, "removed": 0, "full": True}

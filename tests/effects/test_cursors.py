@@ -103,6 +103,31 @@ def test_a_drop_everywhere_empties_them_all_or_says_which_it_could_not(world, ho
 
 
 @pytest.mark.both
+@pytest.mark.parametrize("rule", [Cache, FiveSteps])
+def test_a_drop_everywhere_empties_a_receiver_that_is_ahead_of_a_restored_mirror(world, add_hook, rule):
+    hook = add_hook(rule=rule)
+    loaded(world, 3)
+    backup = world.destination.backup()
+    world.source.create()
+    world.once()
+    world.destination.restore(backup)
+    world.run("drop", "cache", "--everywhere", "--yes")
+    assert not hook.cache.db.execute("SELECT 1 FROM cache").fetchall()
+
+
+@pytest.mark.parametrize("gone", ["key", "config"])
+def test_a_drop_everywhere_needs_no_source(world, add_hook, gone):
+    hook = add_hook(rule=FiveSteps)
+    loaded(world, 3)
+    if gone == "key":
+        world.use_key("revoked")
+    else:
+        world.config["streams"] = {"other": world.stream}
+    assert "could not be read" in world.run("drop", "cache", "--everywhere", "--yes").err
+    assert not hook.cache.db.execute("SELECT 1 FROM cache").fetchall()
+
+
+@pytest.mark.both
 def test_a_dead_receiver_costs_no_disk_and_holds_up_nothing(world, add_hook):
     dead, alive, record_id = add_hook("dead"), add_hook("alive"), world.source.create()
     dead.fail()
