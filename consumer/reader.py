@@ -204,7 +204,10 @@ def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[
 
 def require_indexed(row: StreamRow) -> None:
     if row.progress.indexing == "none":
-        raise Stale(f"{row.name} has no search index. Set search = true, and reload its worker.", "not_indexed")
+        raise Stale(
+            f"{row.name} has no search index. A worker with search = true builds it while it follows the stream.",
+            "not_indexed",
+        )
     if row.progress.reindexed is not None:
         raise Stale(f"The search index of {row.name} is being built.", "not_indexed")
 
