@@ -1,4 +1,5 @@
 import contextlib
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from consumer.cli.output import print_json, progress_bar, say
 from consumer.config import load
 from consumer.errors import ConsumerError, Misconfigured
 from consumer.store import moving
+
+SQLITE_BYTES_LEAST = 512  # its smallest page
 
 
 @click.command()
@@ -75,7 +78,12 @@ def target_of(url: str, schema: str | None) -> moving.Place:
         return moving.Place(url, schema)
     if schema:
         raise Misconfigured("--schema is for PostgreSQL only. Remove it.")
-    return moving.Place(str(Path(url).expanduser()), None)
+    path = Path(url).expanduser()
+    if os.path.isdir(path):
+        raise Misconfigured(f"{path} is a folder. Name a new file, such as {path / 'mirror.db'}.")
+    if os.path.isfile(path) and 0 < path.stat().st_size < SQLITE_BYTES_LEAST:
+        raise Misconfigured(f"{path} is not a SQLite database. If it holds the target's URL, name it with --to-file.")
+    return moving.Place(str(path), None)
 
 
 def agree(tables: Sequence[str], *, yes: bool) -> None:

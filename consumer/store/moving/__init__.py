@@ -111,8 +111,12 @@ def holds_copy(target: Place, note: Move | None) -> bool:
                 return True
         raise Moved(retired)
     what = {"retired": "a retired mirror", "arriving": "an unfinished copy from another move"}
+    if found is None or found.stage not in what:  # it may be the only one, so nobody is told to delete it
+        raise Misconfigured(
+            "The target already holds a mirror, perhaps this very one. Nothing has changed. Name a new file or schema."
+        )
     raise Misconfigured(
-        f"The target already holds {what.get(found.stage if found else '', 'a mirror')}. Nothing has changed. "
+        f"The target already holds {what[found.stage]}. Nothing has changed. "
         "Name a new file or schema, or delete that one first."
     )
 
