@@ -77,21 +77,23 @@ class HttpConnection:
         )
 
     def send(self, request: Request) -> Response:
-        known = self._socket
+        known, url = self._socket, parsed_url(self._endpoint.url + request.target)
+        # A socket with a timeout is polled before each call. A whole answer needs none, since it has a deadline.
+        timeout = {"connect": request.seconds, "read": request.seconds if request.streamed else None}
         with self._guarded(request.seconds):
-            answer = self._transport.handle_request(
+            self._open = answer = self._transport.handle_request(
                 httpx.Request(
                     request.method,
-                    parsed_url(self._endpoint.url + request.target),
-                    headers=self._headers(request),
-                    content=request.body,
-                    extensions={"timeout": httpx.Timeout(request.seconds).as_dict(), "trace": self._trace},
+                    url,
+                    headers=self._headers(request, url),
+                    stream=httpx.ByteStream(request.body or b""),
+                    extensions={"timeout": timeout, "trace": self._trace},
                 )
             )
             seconds, headers = time.monotonic() - self._sent_at, dict(answer.headers.items())
             # Only a caller that reads the body names an encoding, and a proxy may ignore which.
             encoding = headers.get("content-encoding", "") if "Accept-Encoding" in request.headers else ""
-            self._open, self._chunks = answer, decoded(answer.iter_raw(), encoding)
+            self._chunks = decoded(answer.iter_raw(), encoding)
             body = b"" if request.streamed and answer.status_code == 200 else self._whole_body()
         new = self._socket is not known
         return Response(answer.status_code, headers, body, self._reopened_at, time.monotonic(), seconds, new)
@@ -108,9 +110,12 @@ class HttpConnection:
     def close(self) -> None:
         self._transport.close()
 
-    def _headers(self, request: Request) -> list[tuple[str, str]]:
+    def _headers(self, request: Request, url: httpx.URL) -> list[tuple[str, str]]:
         """Ours come last, so that they replace an extra header of the same name."""
-        pairs = (*self._endpoint.headers, ("User-Agent", "witness-consumer"), *request.headers.items())
+        pairs = [("Host", url.netloc.decode()), *self._endpoint.headers, ("User-Agent", "witness-consumer")]
+        pairs += request.headers.items()
+        if request.body is not None:
+            pairs.append(("Content-Length", str(len(request.body))))
         return list({name.lower(): (name, value) for name, value in pairs}.values())
 
     def _whole_body(self) -> bytes:

@@ -15,7 +15,7 @@ from consumer.sources.qilbeedb import settle
 from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
 from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.horizon import Horizon
-from consumer.sources.qilbeedb.plan import CLOCK_SECONDS, early_by_seconds, ids_to_read
+from consumer.sources.qilbeedb.plan import CLOCK_SECONDS, early_by_seconds, ids_to_read, noted_reads
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.unsettled import from_notes
@@ -25,6 +25,7 @@ from consumer.sources.qilbeedb.wire import Cursor, Position
 PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
 PAGES_AHEAD_MAX = 24
 PAGES_AHEAD_MAX_PER_SERVER = 48
+PAGES_PER_LOOKUP = 4
 PAGE_BYTES = 2 * 2**20
 RECHECK_IDS_MAX = 2000
 GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a transaction
@@ -113,8 +114,12 @@ class Feed:
         """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
         while True:
             await self._signal.until(lambda: self._unplanned)
-            ids = await ids_to_read(self._unplanned[0], self._reads.latest, self._follower, self._signal)
-            self._queue(self._unplanned.pop(0), ids)
+            await self._signal.until(lambda: not self._applying or len(self._unplanned) >= PAGES_PER_LOOKUP, SHARE_SECONDS)
+            pages = list(self._unplanned)
+            noted = await noted_reads(pages, self._reads.latest, self._follower)
+            for page in pages:
+                ids = await ids_to_read(page, self._reads.latest, noted, self._signal)
+                self._queue(self._unplanned.pop(0), ids)
 
     async def _confirm(self) -> None:
         """One diagnose confirms all the pages whose reads were answered before it was sent."""
