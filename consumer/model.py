@@ -1,7 +1,7 @@
 """The values that pass between a source, the engine, the store and a user's handler. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NewType, Protocol
+from typing import Any, Literal, NewType, Protocol
 
 from msgspec import Struct
 
@@ -79,18 +79,34 @@ class Db(Protocol):
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows: ...
 
 
-class StoredRow(NamedTuple):
+class StoredRow(Struct, array_like=True, gc=False):
     """A stored row, without its text. The expiry is its own or the earliest that it inherits."""
 
     revision: int
     expires_at_millis: int | None
     evidence: str | None = None
+    key: int = 0  # the row's own id
 
 
-class StoredMark(NamedTuple):
+class StoredMark(Struct, array_like=True, gc=False):
     """What is left of a removed row."""
 
     reason: str
+    evidence: str | None
+
+
+class Note(Struct, gc=False):
+    """A source's own reminder about one record."""
+
+    due: int  # the source position from which `Lookup.due` returns it
+    text: str
+
+
+class StoredNote(Struct, array_like=True, gc=False):
+    """A record's note, if it has one, and its latest evidence, if that is known here."""
+
+    due: int | None  # in the store's own form
+    text: str | None
     evidence: str | None
 
 
@@ -115,6 +131,7 @@ class Step(Struct):
     gaps: Sequence[Gap] = ()
     evidence: Mapping[str, str] = {}  # by id: what vouches for its row or its mark. Only the source reads it
     at_millis: int = 0  # the latest time that the source has shown
+    notes: Mapping[str, Note | None] = {}  # by id. None deletes a record's note
 
 
 class Verdict(Struct, frozen=True):

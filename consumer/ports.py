@@ -3,12 +3,12 @@
 A source subclasses `Source`, and each optional protocol that it fulfils.
 """
 
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from consumer.base.secrets import Key
-from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredMark, StoredRow, Verdict, Witness
+from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredMark, StoredNote, StoredRow, Verdict, Witness
 
 T = TypeVar("T")
 
@@ -32,13 +32,6 @@ class View(NamedTuple):
     columns: Sequence[Column]
 
 
-class Note(NamedTuple):
-    """A source's own reminder about one record."""
-
-    due: int  # the source position from which `Lookup.due` returns it
-    text: str
-
-
 class Due(NamedTuple):
     """Ids to read again: those whose note is due, and those that may have expired."""
 
@@ -54,7 +47,7 @@ class Lookup(Protocol):
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]: ...
     def marks(self, ids: Collection[str]) -> dict[str, StoredMark]: ...
     def texts(self, ids: Collection[str]) -> dict[str, str]: ...
-    def notes(self, ids: Collection[str]) -> dict[str, str]: ...
+    def notes(self, ids: Collection[str]) -> dict[str, StoredNote]: ...
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due: ...
     def seen(self, event_ids: Collection[str]) -> set[str]: ...
     def gaps(self) -> list[Gap]: ...
@@ -65,9 +58,6 @@ class Lookup(Protocol):
 
 class Bookkeeping(Lookup, Protocol):
     """What a source may store for itself, in the transaction of a step. It uses only what it needs."""
-
-    def set_notes(self, notes: Mapping[str, Note | None]) -> None:
-        """None deletes a record's note."""
 
     def add_seen(self, event_ids: Sequence[str]) -> None:
         """Remembers new event ids, for a source that may repeat them."""

@@ -62,7 +62,7 @@ def tune_interpreter() -> None:
 
 
 def share_one_heap() -> None:
-    """glibc gives each new thread a heap of its own, and with thousands of streams their free space comes to 20 MB."""
+    """glibc gives each new thread a heap of its own, and their free space comes to 8 MB, or 20 in a large fleet."""
     with contextlib.suppress(ImportError, AttributeError):  # another C library
         import ctypes
 

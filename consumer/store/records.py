@@ -3,77 +3,75 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
-from consumer.model import Gap, Indexing, Record, Removal, StoredMark, StoredRow
-from consumer.ports import Due, Note
-from consumer.store import coverage, inbox
+from consumer.model import Gap, Indexing, Record, Removal, Step, StoredMark, StoredNote, StoredRow
+from consumer.ports import Due
+from consumer.store import coverage, inbox, notes
 from consumer.store.columns import COLUMNS, as_rows
 from consumer.store.database import Sql, u64
 from consumer.store.log import END, key_of
+from consumer.store.notes import NEWEST_EVIDENCE
 from consumer.store.views import CURRENT_MARK
 
+T = TypeVar("T")
 RANGE_ROWS = 250
 REINDEXED_ROWS = 1000
 RANGE_BYTES = 4 * 2**20
-EVIDENCE = """coalesce((SELECT e.evidence FROM witness_evidence e
-    WHERE e.stream_id = witness_records.stream_id AND e.id = witness_records.id), evidence)"""
 MARK_COLUMNS = ("id", "stream_id", "record_id", "reason", "revision", "applied_at_millis", "evidence")
-SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
 
 
 class Records:
     def __init__(self, sql: Sql, stream_id: int, now_millis: int = 0) -> None:
         self.sql, self.stream_id, self._now_millis = sql, stream_id, now_millis
-        self._known: dict[str, tuple[int, StoredRow] | None] = {}  # from `held`, so that a write need not look again
+        self._known: dict[str, StoredRow | None] = {}  # from `held`, so that a write need not look again
+        self._noted: dict[str, StoredNote] = {}  # likewise, from `notes`
 
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
-        found = self._select(f"record_id, id, revision, expires_at_millis, {EVIDENCE}", "witness_records", ids)
-        rows = {row[0]: (row[1], StoredRow(int(row[2]), row[3], row[4])) for row in found}
+        columns = f"CAST(revision AS text), expires_at_millis, {NEWEST_EVIDENCE}, id"
+        rows = self._select(columns, "witness_records", ids, StoredRow)
         self._known.update(dict.fromkeys(ids))
         self._known.update(rows)
-        return {record_id: row for record_id, (_, row) in rows.items()}
+        return rows
 
     def marks(self, ids: Collection[str]) -> dict[str, StoredMark]:
         """A mark counts only while its record has no row."""
-        found = self._select("record_id, reason, evidence", "witness_marks", ids)
-        return {record_id: StoredMark(reason, evidence) for record_id, reason, evidence in found}
+        return self._select(f"reason, {NEWEST_EVIDENCE}", "witness_marks", ids, StoredMark)
 
     def marks_after(self, record_id: str) -> dict[str, StoredMark]:
         """The next of those that count, in id order."""
         found = self.sql.rows(
-            f"""SELECT record_id, reason, evidence FROM witness_marks m WHERE stream_id = ? AND record_id > ?
-            AND {CURRENT_MARK} ORDER BY record_id LIMIT {RANGE_ROWS * 8}""",
+            f"""SELECT record_id, reason, {NEWEST_EVIDENCE} FROM witness_marks m
+            WHERE stream_id = ? AND record_id > ? AND {CURRENT_MARK} ORDER BY record_id LIMIT {RANGE_ROWS * 8}""",
             [self.stream_id, record_id],
         )
         return {key: StoredMark(reason, evidence) for key, reason, evidence in found}
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
-        return dict(self._select("record_id, record", "witness_records", ids))
+        return {key: text for key, (text,) in self._select("record", "witness_records", ids, tuple[str]).items()}
 
-    def notes(self, ids: Collection[str]) -> dict[str, str]:
-        return dict(self._select("record_id, note", "witness_unsettled", ids))
+    def notes(self, ids: Collection[str]) -> dict[str, StoredNote]:
+        found = self._select("due, note, evidence", "witness_notes", ids, StoredNote)
+        self._noted.update(found)
+        return found
 
     def due(self, position: int, expired_by_millis: int, limit: int) -> Due:
-        notes = self.sql.rows(
-            "SELECT record_id, note FROM witness_unsettled WHERE stream_id = ? AND due <= ? ORDER BY due LIMIT ?",
-            [self.stream_id, position - SIGN, limit],
-        )
+        noted = notes.due(self.sql, self.stream_id, position, limit)
         expiring = """SELECT record_id, expires_at_millis FROM witness_records
             WHERE stream_id = ? AND expires_at_millis {} ? ORDER BY expires_at_millis LIMIT ?"""
-        expired = self.sql.rows(expiring.format("<="), [self.stream_id, expired_by_millis, limit - len(notes)])
+        expired = self.sql.rows(expiring.format("<="), [self.stream_id, expired_by_millis, limit - len(noted)])
         later = self.sql.rows(expiring.format(">"), [self.stream_id, expired_by_millis, 1])
         return Due(
-            notes=dict(notes),
+            notes=noted,
             expired=dict(expired),
             next_expiry_millis=later[0][1] if later else None,
-            any_notes=self.has_any("witness_unsettled"),
+            any_notes=notes.any_waiting(self.sql, self.stream_id),
         )
 
     def seen(self, event_ids: Collection[str]) -> set[str]:
-        return {row[0] for row in self._select("event_id", "witness_seen", event_ids, "event_id")}
+        return set(self._select("1", "witness_seen", event_ids, tuple[int], "event_id"))
 
     def gaps(self) -> list[Gap]:
         return coverage.gaps(self.sql, self.stream_id)
@@ -101,12 +99,11 @@ class Records:
         """Returns the rows that these ids had. It leaves no mark."""
         self.held(set(ids).difference(self._known))
         rows = {record_id: row for record_id in ids if (row := self._known.pop(record_id, None))}
-        if keys := [key for key, _ in rows.values()]:
-            self.sql.drop_records(keys)
-            self._drop_evidence(keys)
+        if rows:
+            self.sql.drop_records([row.key for row in rows.values()])
             self.delete("witness_links", rows)
         self.delete("witness_refusals", ids)
-        return {record_id: row for record_id, (_, row) in rows.items()}
+        return rows
 
     def add(
         self, records: Sequence[Record], after: int, evidence: Mapping[str, str], indexing: Indexing = "words"
@@ -156,22 +153,11 @@ class Records:
         ]
         self.sql.insert("witness_marks", MARK_COLUMNS, rows)
 
-    def set_evidence(self, evidence: Mapping[str, str]) -> None:
-        """For rows and marks that stay as they are. A row's goes beside it, which spares rewriting its page."""
-        self.held(evidence.keys() - self._known.keys())
-        rows = sorted((self.stream_id, row[0], text) for key, text in evidence.items() if (row := self._known[key]))
-        if rows:
-            self._drop_evidence([key for _, key, _ in rows])
-            self.sql.insert("witness_evidence", ("stream_id", "id", "evidence"), rows)
-        kept_columns = ", ".join(MARK_COLUMNS[:-1])
-        if marks := self._select(kept_columns, "witness_marks", [it for it in evidence if not self._known[it]]):
-            self.delete("witness_marks", [mark[2] for mark in marks])
-            self.sql.insert("witness_marks", MARK_COLUMNS, [(*mark, evidence[mark[2]]) for mark in marks])
-
-    def set_notes(self, notes: Mapping[str, Note | None]) -> None:
-        self.delete("witness_unsettled", notes)
-        rows = [(self.stream_id, key, note.due - SIGN, note.text) for key, note in notes.items() if note]
-        self.sql.insert("witness_unsettled", ("stream_id", "record_id", "due", "note"), rows)
+    def annotate(self, step: Step) -> None:
+        """A record that `notes` was not asked about counts as having none, which spares a lookup for each new one."""
+        written = {it.record_id for moved in (step.puts, step.removals) for it in moved}
+        notes.store(self.sql, self.stream_id, self._noted, step.notes, step.evidence, written)
+        self._noted = {}
 
     def add_seen(self, event_ids: Sequence[str]) -> None:
         if event_ids:
@@ -190,13 +176,15 @@ class Records:
     def clear(self, table: str) -> int:
         return self.sql.run(f"DELETE FROM {table} WHERE stream_id = ?", [self.stream_id])
 
-    def _drop_evidence(self, keys: list[int]) -> None:
-        self.sql.run("DELETE FROM witness_evidence WHERE stream_id = ? AND id = ANY(?)", [self.stream_id, keys])
-
-    def _select(self, columns: str, table: str, ids: Collection[str], key: str = "record_id") -> Sequence[Any]:
-        rest = f"FROM {table} WHERE stream_id = ? AND {key} = ANY(?)"
-        params, all_rows = [self.stream_id, sorted(ids)], self.sql.dialect.all_rows
-        if not (ids and all_rows):
-            return self.sql.rows(f"SELECT {columns} {rest}", params) if ids else []
-        [(found,)] = self.sql.rows(f"SELECT {all_rows.format(columns=columns)} {rest}", params)
-        return msgspec.json.decode(found, type=list)
+    def _select(
+        self, columns: str, table: str, ids: Collection[str], shape: type[T], key: str = "record_id"
+    ) -> dict[str, T]:
+        if not ids:
+            return {}
+        rest = f"FROM {table} m WHERE stream_id = ? AND {key} = ANY(?)"
+        params, by_key = [self.stream_id, sorted(ids)], dict[str, shape]  # type: ignore[valid-type]
+        if self.sql.dialect.all_rows:
+            [(found,)] = self.sql.rows(f"SELECT json_group_object({key}, json_array({columns})) {rest}", params)
+            return msgspec.json.decode(found, type=by_key, strict=False)
+        found = self.sql.rows(f"SELECT {key}, {columns} {rest}", params)
+        return msgspec.convert({row[0]: row[1:] for row in found}, by_key, strict=False)

@@ -44,6 +44,9 @@ class Transaction:
             source_millis = max(step.at_millis, step.changes[-1].at_millis if step.changes else 0)
             self.update(position=max(self.progress.position, log.floor_at(source_millis)))
         moved = self._write(step.puts, step.removals, step.changes, step.evidence)
+        if self.progress.scan and self.records.has_any("witness_notes"):  # a feed has looked up its own
+            self.records.notes(step.evidence)
+        self.records.annotate(step)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
         kept.erase_applied(self.sql, self._id, step.puts, step.changes)
@@ -139,8 +142,6 @@ class Transaction:
         A removal with no row leaves a mark too: before a restore of the destination, a receiver may have had it.
         """
         put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
-        if evidence and (unmoved := set(evidence).difference(put_ids, removed_ids)):
-            self.records.set_evidence({key: evidence[key] for key in unmoved})
         if not (puts or removals or changes):
             return []
         self.attach_handler()

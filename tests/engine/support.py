@@ -96,7 +96,8 @@ def following(world, **options):
 
 
 def at_rest(world):
-    owed = world.rows("SELECT 1 FROM witness_unsettled LIMIT 1") or world.progress().get("verify_due", True)
+    unsettled = world.rows("SELECT 1 FROM witness_notes WHERE due IS NOT NULL LIMIT 1")
+    owed = unsettled or world.progress().get("verify_due", True)
     return not owed and world.checkpoint() == world.source.tip and world.mirror() == world.source.visible()
 
 

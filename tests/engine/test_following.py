@@ -14,7 +14,7 @@ def test_a_load_then_every_kind_of_change(world):
     world.source.write(3000)
     world.once()
     world.until_in_step()
-    assert world.rows("SELECT count(*) FROM witness_unsettled") == [(0,)]
+    assert world.rows("SELECT count(*) FROM witness_notes WHERE due IS NOT NULL") == [(0,)]
 
 
 def test_the_daemon_follows_several_streams_and_stops_cleanly(world):

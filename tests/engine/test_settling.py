@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from consumer.errors import Halt, Refetch
-from consumer.model import Change, Record, StoredRow
+from consumer.model import Change, Record, StoredNote, StoredRow
 from consumer.sources.qilbeedb.client import Answer, Span
 from consumer.sources.qilbeedb.reads import Call, Page
 from consumer.sources.qilbeedb.settle import settle
@@ -35,13 +35,13 @@ def fresh(alive, revision):
 
 
 class Mirror:
-    """The `Bookkeeping` of one row."""
+    """The `Lookup` of one row."""
 
     def __init__(self, row, note):
         self.row, self.note = row, note
 
     def held(self, ids):
-        return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row else {}
+        return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row and KEY in ids else {}
 
     def marks(self, ids):
         return {}
@@ -50,11 +50,7 @@ class Mirror:
         return {KEY: self.row.json}
 
     def notes(self, ids):
-        return {KEY: self.note.note.text} if self.note and KEY in ids else {}
-
-    def set_notes(self, notes):
-        if KEY in notes:
-            self.note = notes[KEY] and decode(notes[KEY].text)
+        return {KEY: StoredNote(0, self.note.note.text, "c 1 1 1 abcd")} if self.note and KEY in ids else {}
 
 
 def reads(read):
@@ -63,7 +59,8 @@ def reads(read):
 
 def event(kind, revision, read=NO_READ):
     change = Change("e", kind, KEY, revision, 0)
-    return Page(changes=[change], events={KEY: (EVENT_AT, change)}, reads=reads(read), horizon=cursor(HORIZON))
+    revised = set() if kind == "created" else {KEY}
+    return Page(None, [change], {KEY: (EVENT_AT, change)}, revised, reads=reads(read), horizon=cursor(HORIZON))
 
 
 def recheck(asked_for, read):
@@ -132,6 +129,8 @@ CASES = {
 
 def applied(mirror, *pages):
     step = settle(pages, Position(cursor(EVENT_AT), cursor(HORIZON)), mirror)
+    if KEY in step.notes:
+        mirror.note = step.notes[KEY] and decode(step.notes[KEY].text)
     return ["put" for _ in step.puts] + [removal.reason for removal in step.removals]
 
 

@@ -4,8 +4,7 @@ import contextlib
 
 import pytest
 
-from consumer.model import Record
-from consumer.ports import Note
+from consumer.model import Note, Record, Step
 from consumer.store import derived, log, open_database
 from consumer.store.records import Records
 
@@ -13,7 +12,7 @@ pytestmark = pytest.mark.postgres
 
 BIG = 777
 PAGE = 600
-TABLES = ("witness_records", "witness_links", "witness_unsettled")
+TABLES = ("witness_records", "witness_links", "witness_notes")
 
 
 def key(number):
@@ -28,7 +27,7 @@ def fill(destination, stream_id, rows, first=1):
         SELECT {log.key_of(stream_id, 0)} + n, {stream_id}, 1, '{{}}', {numbered}""",
         f"""witness_links (stream_id, revision, source_id, record_id)
         SELECT {stream_id}, 1, lpad((n - 1)::text, 8, '0'), {numbered}""",
-        f"witness_unsettled (stream_id, due, note, record_id) SELECT {stream_id}, n, '[true,1,1,1,1]', {numbered}",
+        f"witness_notes (stream_id, due, note, record_id) SELECT {stream_id}, n, '[true,1,1,1,1]', {numbered}",
     ):
         destination.rows(f"INSERT INTO {statement}")
 
@@ -71,7 +70,7 @@ def test_a_page_reads_only_its_own_rows(destination, statistics, rows):
             "after": lambda records: derived.after(records, key(10)),
             "judge": lambda records: derived.judge(records, ids),
             "dependents": lambda records: list(derived.dependents(records, ids)),
-            "note": lambda records: records.set_notes(dict.fromkeys(ids, Note(1, "[]"))),
+            "note": lambda records: records.annotate(Step(notes=dict.fromkeys(ids, Note(1, "[]")))),
             "remove": lambda records: records.remove(ids),
             "add": lambda records: records.add([Record(record_id, 2, "{}") for record_id in ids], rows, {}),
             "log": lambda records: log.entries(records.sql, BIG, rows // 2, PAGE, 2**20),

@@ -82,7 +82,8 @@ def test_every_row_is_kept_and_can_be_searched(world):
     assert "all" in migrate(world).logs("migrating")[-1]["message"]
     assert world.rows(f"SELECT {columns} FROM unchecked_memories ORDER BY 1, 2") == memories
     assert world.rows("SELECT stream, refresh_id, state FROM refreshes ORDER BY 2") == refreshes
-    for name, rows in contents(world, KEPT).items():
+    before["witness_notes"] = before.pop("witness_unsettled")
+    for name, rows in contents(world, before).items():
         assert [row[: len(old)] for row, old in zip(rows, before[name], strict=True)] == before[name]
     with reader(world) as mirror:
         for word, text in zip(("CAFE naive", "after", "quoted slash"), ODD_TEXTS, strict=False):

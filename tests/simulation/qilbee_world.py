@@ -248,7 +248,7 @@ class QilbeeWorld(World):
         tip = self.source.cursor()
         if not checkpoint["cursor"] == json.loads(progress.witness)["applied"] == tip:
             return f"not at {tip}: {checkpoint}, {self.oracle.row()}"
-        if progress.verify_due or self.disk.rows("SELECT 1 FROM witness_unsettled"):
+        if progress.verify_due or self.disk.rows("SELECT 1 FROM witness_notes WHERE due IS NOT NULL"):
             return "a verify or a second read is still owed"
         ours, theirs = self.oracle.stored(), self.source.visible()
         if ours != theirs:

@@ -18,7 +18,7 @@ from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
 from consumer.losses import CAUSES
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
-from consumer.store import history, kept
+from consumer.store import history, kept, notes
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
@@ -135,7 +135,7 @@ async def repair(stream: Stream, judge: Judge) -> None:
 
     def finish(transaction: Transaction) -> None:
         transaction.apply(Step(gaps=gaps))
-        transaction.records.clear("witness_unsettled")
+        notes.forget_reminders(transaction.sql, stream.id)
         transaction.records.clear("witness_trail")
         transaction.update(receipt=receipt, epoch=scanning.epoch, halt=None)
         end_scan(stream, transaction)

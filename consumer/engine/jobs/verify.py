@@ -161,7 +161,7 @@ class Verification:
         if key not in reading.records:
             return False
         if (theirs := reading.records[key]) is None:
-            expiry = held and held.expires_at_millis
+            expiry = held.expires_at_millis if held else None
             return ours is not None and (expiry is None or expiry > reading.evaluated_at_millis)
         wanted = self._source.revise(theirs, ours).json
         # With no row, the record may have come and gone again, unless both answers show the same text.

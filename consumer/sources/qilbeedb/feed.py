@@ -18,7 +18,7 @@ from consumer.sources.qilbeedb.horizon import Horizon
 from consumer.sources.qilbeedb.plan import CLOCK_SECONDS, early_by_seconds, ids_to_read, noted_reads
 from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.settings import QilbeeStream
-from consumer.sources.qilbeedb.unsettled import from_notes
+from consumer.sources.qilbeedb.unsettled import decode
 from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
@@ -29,7 +29,7 @@ PAGES_PER_LOOKUP = 4
 PAGE_BYTES = 2 * 2**20
 RECHECK_IDS_MAX = 2000
 GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a transaction
-SHARE_SECONDS = 0.02  # while a write is under way, how long to wait for more pages to share a diagnose
+SHARE_SECONDS = 0.02  # while a write is under way, how long pages wait for others to share a lookup or a diagnose
 BUSY_POLL_SECONDS = 0.04
 
 
@@ -114,7 +114,7 @@ class Feed:
         """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
         while True:
             await self._signal.until(lambda: self._unplanned)
-            await self._signal.until(lambda: not self._applying or len(self._unplanned) >= PAGES_PER_LOOKUP, SHARE_SECONDS)
+            await self._signal.until(self._worth_a_lookup, SHARE_SECONDS)
             pages = list(self._unplanned)
             noted = await noted_reads(pages, self._reads.latest, self._follower)
             for page in pages:
@@ -154,7 +154,7 @@ class Feed:
         while True:
             stored, drained = self._stored, not self._held()
             due = await self._due(stored.applied, self._expired_by(started))
-            wanted = dict.fromkeys(due.expired) | from_notes(due.notes)
+            wanted = dict.fromkeys(due.expired) | {key: decode(text) for key, text in due.notes.items()}
             page = Page(rechecks={key: note for key, note in wanted.items() if key not in self._reads.latest})
             if page.rechecks:
                 await self._read_again(page, due)
@@ -225,6 +225,9 @@ class Feed:
     def _has_room(self) -> bool:
         held, most = self._held(), max(self._window.size, self._pages_ahead_min)
         return not held or (held < most and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
+
+    def _worth_a_lookup(self) -> bool:
+        return not self._applying or len(self._unplanned) >= PAGES_PER_LOOKUP
 
     def _gathered(self) -> bool:
         more_coming = self._unconfirmed() and not self._reads.stalled()

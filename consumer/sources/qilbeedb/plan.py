@@ -13,8 +13,7 @@ CLOCK_SECONDS = 60  # the longest wait that rests on a wall clock, ours or the s
 
 async def noted_reads(pages: Sequence[Page], latest: Mapping[str, Call], follower: Follower) -> dict[str, Unsettled]:
     """The stored reads that may already show what these pages revise."""
-    revised = {change.record_id for page in pages for change in page.changes if change.kind in REVISING}
-    ids = revised.difference(latest)
+    ids = {key for page in pages for key in page.revised if key not in latest and page.events[key][1].kind in REVISING}
     return await follower.look(lambda mirror: from_notes(mirror.notes(ids))) if ids else {}
 
 

@@ -1,6 +1,6 @@
 """The pages in a feed's pipeline, and their batch reads. One read may serve several pages."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
 
 from consumer.base.runtime import Condition
@@ -37,6 +37,7 @@ class Page:
     end: Cursor | None = None
     changes: Sequence[Change] = ()
     events: dict[str, Event] = field(default_factory=dict)  # the last one that changes each record
+    revised: Collection[str] = ()  # the records whose last event is not their creation
     rechecks: dict[str, Unsettled | None] = field(default_factory=dict)  # None: for expiry
     reads: dict[str, Call] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)  # those it asked for; others it shares with earlier pages

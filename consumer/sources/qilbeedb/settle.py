@@ -5,12 +5,13 @@ explains it and was diagnosed before it, or by a second read that agrees.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
 from consumer.errors import ConsumerError, Halt, Refetch
 from consumer.model import Change, Record, Removal, RemovalReason, Step, same_content
-from consumer.ports import Bookkeeping, Lookup
+from consumer.ports import Lookup
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, note_events
 from consumer.sources.qilbeedb.reads import Call, Page
@@ -31,24 +32,25 @@ def page_of(entries: Sequence[Entry]) -> Page:
     ]
     numbered = enumerate(changes, entries[0].cursor.sequence)
     events = {change.record_id: (at, change) for at, change in numbered if change.kind != LEAVES_RECORD_ALONE}
-    return Page(entries[-1].cursor, changes, events)
+    revised = {key for key, (_, change) in events.items() if change.kind not in CREATING}
+    return Page(entries[-1].cursor, changes, events, revised)
 
 
-def settle(pages: Sequence[Page], position: Position, mirror: Bookkeeping) -> Step:
-    """Stores the notes that changed, and returns the rest of what the transaction must write."""
+def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
+    """What the transaction must write."""
     settling = Settling(mirror, pages)
     for page in pages:
         settling.page(page)
     notes, stored = settling.notes, settling.stored_notes
-    changed = {key: notes.get(key) for key in stored | notes if notes.get(key) is not stored.get(key)}
-    mirror.set_notes({key: read.note if read else None for key, read in changed.items()})
+    changed = {key: read.note for key, read in notes.items() if read is not stored.get(key)}
     return Step(
         witness=position.witness,
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
-        changes=[change for page in pages for change in page.changes],
+        changes=list(chain.from_iterable(page.changes for page in pages)),
         evidence=settling.evidence,
         at_millis=max((it.answer.evaluated_at_millis for page in pages for it in page.calls if it.answer), default=0),
+        notes=dict.fromkeys(stored.keys() - notes.keys()) | changed,
     )
 
 
@@ -57,16 +59,20 @@ class Settling:
 
     def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
         self._mirror = mirror
-        ids = {key for page in pages for key in (page.events or page.rechecks)}
-        created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
-        self._stored = mirror.held(ids)
-        older = ids - created.difference(self._stored)  # no note or mark precedes a creation
-        self.stored_notes = from_notes(mirror.notes(older))
-        marks = mirror.marks(older.difference(self._stored))
-        self._stored_evidence = {key: it.evidence or "" for found in (marks, self._stored) for key, it in found.items()}
+        read = set[str]().union(*(page.reads for page in pages))
+        older = set[str]().union(*(page.revised or page.rechecks for page in pages))
+        noted = mirror.notes(older)  # no note or mark precedes a creation
+        # For the events that an unsettled read already shows, its note says all that the row would.
+        shown = {key for key, note in noted.items() if note.text and note.evidence} - read
+        self._stored = mirror.held(read | (older - shown))
+        noted |= mirror.notes(self._stored.keys() - older)  # a scan's rows, whose creation is still to come
+        self.stored_notes = from_notes(noted)
+        traces = noted | mirror.marks(older.difference(self._stored, shown)) | self._stored
+        self._stored_evidence = {key: trace.evidence or "" for key, trace in traces.items()}
+        self._revisions = {key: note.revision for key in shown if (note := self.stored_notes[key]).alive}
+        self._revisions |= {key: row.revision for key, row in self._stored.items()}
         self.evidence: dict[str, str] = {}
         self.notes = dict(self.stored_notes)
-        self._revisions = {key: held.revision for key, held in self._stored.items()}
         self.puts: dict[str, Record] = {}
         self.removals: dict[str, Removal] = {}
         self._horizon = 0

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from consumer.ports import Note
+from consumer.model import Note, StoredNote
 
 
 class Unsettled(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -18,11 +18,11 @@ class Unsettled(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def note(self) -> Note:
-        return Note(self.horizon, msgspec.json.encode(self).decode())
+        return Note(self.horizon, encode(self).decode())
 
 
-decode = msgspec.json.Decoder(Unsettled).decode
+encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Unsettled).decode
 
 
-def from_notes(notes: Mapping[str, str]) -> dict[str, Unsettled]:
-    return {record_id: decode(text) for record_id, text in notes.items()}
+def from_notes(notes: Mapping[str, StoredNote]) -> dict[str, Unsettled]:
+    return {record_id: decode(note.text) for record_id, note in notes.items() if note.text}

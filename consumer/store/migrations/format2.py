@@ -26,7 +26,13 @@ NEW_TABLES = (
         "id serial, stream_id int, record_id name, reason text, revision u64, applied_at_millis int, evidence text",
         indexes=("UNIQUE by_record (stream_id, record_id)", f"by_position (stream_id, ({POSITION.format(id='id')}))"),
     ),
-    Table("witness_evidence", "stream_id int, id int, evidence text", key=("stream_id", "id"), clustered=True),
+    Table(
+        "witness_notes",
+        "stream_id int, record_id name, due int, note text, evidence text",
+        key=("stream_id", "record_id"),
+        indexes=("by_due (stream_id, due) WHERE due IS NOT NULL",),
+        clustered=True,
+    ),
     Table(
         "witness_cursors",
         """id serial, stream_id int, name name, lease int, version int, position int, alerts int, repairs int,
@@ -49,7 +55,14 @@ NEW_COLUMNS = {
         new_revision u64, sender text, writes text""",
 }
 OLD_RECORDS = "witness_records_1"
-RETIRED = (OLD_RECORDS, "witness_queues", "witness_outbox", "witness_backfills", "witness_metadata_1")
+RETIRED = (
+    OLD_RECORDS,
+    "witness_unsettled",
+    "witness_queues",
+    "witness_outbox",
+    "witness_backfills",
+    "witness_metadata_1",
+)
 ROWS_AT_ONCE = 20_000
 
 
@@ -61,6 +74,7 @@ def apply(editor: Editor, note: Note) -> None:
     sql.run("CREATE INDEX witness_displaced_sent ON witness_displaced (stream_id, new_id) WHERE writes IS NOT NULL")
     for new in NEW_TABLES:
         create(editor, new)
+    sql.run("INSERT INTO witness_notes (stream_id, record_id, due, note) SELECT * FROM witness_unsettled")
     existing = editor.names()
     sql.insert("witness_views", ("name",), [(name,) for name in format1.VIEWS if name in existing])
     editor.rename_table(RECORDS.name, OLD_RECORDS)
