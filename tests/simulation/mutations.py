@@ -34,7 +34,7 @@ MUTATIONS = {
     "the checkpoint never passes applied": (SOURCE, "applied := Position.of(point.witness).applied", "applied := Position.of(point.witness).horizon", "never_passes_what_is_durable"),
     "the key is a digest of the whole command": ("sources/qilbeedb/client.py", "msgspec.json.encode(command)).hexdigest()", "msgspec.json.encode(cursor)).hexdigest()", "never_share_an_idempotency_key"),
     "an expired row leaves the view": ("store/schema.py", "r.expires_at_millis IS NULL OR", "1 = 1 OR", "leaves_the_view_at_once"),
-    "an expired row is read, then removed": (FEED, "dict.fromkeys(due.expired) | from_notes(due.notes)", "from_notes(due.notes)", "leaves_the_view_at_once"),
+    "an expired row is read, then removed": (FEED, "dict.fromkeys(due.expired) | {key: decode(text) for key, text in due.notes.items()}", "{key: decode(text) for key, text in due.notes.items()}", "leaves_the_view_at_once"),
     "a derived row needs its sources": ("store/derived.py", "if not all(intact):", "if False:", "when_an_ancestor_moves"),
     "the derived rule is transitive": ("store/derived.py", "if broken or retimed:", "if False:", "when_an_ancestor_moves"),
     "a derived row inherits expiry": ("store/derived.py", "elif expiry != stored:", "elif False:", "own_or_inherited_time"),
