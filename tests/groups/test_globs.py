@@ -55,6 +55,16 @@ def test_each_command_of_a_repair_names_the_next(world):
     assert [it["pruned"] for it in streams(world, "history", ALL, "--prune").values()] == [2, 2, 0]
 
 
+def test_put_back_passes_over_a_member_that_nobody_has_written_to(world):
+    [source] = loaded(world, 1).values()
+    lose_writes(world, [source])
+    world.run("reconcile", ALL, "--all-halted", "--apply", "--evidence", "INC-1")
+    world.use_key(world.qilbee.issue_key(grants=[source.scope, source.scope | {"agent_id": "clerk-new"}]))
+    assert world.once(code=1).logs("waiting")
+    done = streams(world, "put-back", ALL, "--apply", "--key-file", "writer.key")
+    assert {name: it["creates"] for name, it in done.items()} == {member(0): 2}
+
+
 def test_drift_in_one_stream_fails_a_glob_and_a_failure_leaves_the_rest_done(world):
     sources = loaded(world)
     with sources[member(1)].unjournaled():
