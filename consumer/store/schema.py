@@ -2,7 +2,7 @@
 
 import msgspec
 
-from consumer.errors import Misconfigured
+from consumer.errors import Misconfigured, Retryable
 from consumer.store.database import Sql
 from consumer.store.moved import Move, Moved
 
@@ -58,7 +58,9 @@ def require_current(sql: Sql, *, writing: bool = False) -> None:
 
 def version_and_move(sql: Sql) -> tuple[int, Move | None]:
     """By the columns' places, since format 1 has only the first."""
-    [row] = sql.rows("SELECT * FROM witness_schema")
+    if not (rows := sql.rows("SELECT * FROM witness_schema")):
+        raise Retryable("The mirror's tables have no data. A restore of it is under way, or left its data out.")
+    [row] = rows
     return int(row[0]), msgspec.json.decode(row[2], type=Move) if row[0] == VERSION and row[2] else None
 
 

@@ -160,3 +160,18 @@ def test_moving_from_sqlite_halts_until_reconciled(world):
     world.source.write(50, "mixed")
     world.once()
     world.until_in_step()
+
+
+@on_postgres
+def test_tables_that_a_restore_has_yet_to_fill_are_waited_for(world):
+    world.source.write(5, "creates")
+    daemon = world.start()
+    world.until_in_step()
+    schema = world.destination.schema
+    admin = world.destination.cluster.admin
+    admin(f"CREATE TABLE {schema}.saved AS TABLE {schema}.witness_schema; DELETE FROM {schema}.witness_schema")
+    assert "have no data" in refusal(world, "status", code=1)
+    eventually(lambda: "have no data" in daemon.err)
+    admin(f"INSERT INTO {schema}.witness_schema TABLE {schema}.saved")
+    world.source.write(5, "creates")
+    world.until_in_step()
