@@ -84,7 +84,7 @@ class PostgresEditor:
 
     def create_search_index(self) -> None:
         self.sql.run("DROP INDEX IF EXISTS witness_search")
-        options = "WITH (gin_pending_list_limit = 32768)"
+        options = "WITH (gin_pending_list_limit = 16384)"
         self.sql.run(f"CREATE INDEX witness_search ON witness_records USING gin (({WORDS})) {options} WHERE {INDEXED}")
 
     def put_view(self, name: str, query: str) -> None:

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import psycopg
 from psycopg.abc import Buffer
 from psycopg.adapt import Loader
@@ -63,6 +64,16 @@ class U64Loader(Loader):
         return u64(int(bytes(data)))
 
 
+def bound(params: Sequence[Any]) -> list[Any]:
+    """psycopg takes 2 microseconds over each item of a list. With nothing escaped, its JSON is an array's text."""
+    return [array_text(it) if type(it) is list else it for it in params]
+
+
+def array_text(items: list[Any]) -> str | list[Any]:
+    json = msgspec.json.encode(items).decode()
+    return items if "\\" in json else f"{{{json[1:-1]}}}"
+
+
 class Session:
     dialect = DIALECT
 
@@ -70,10 +81,10 @@ class Session:
         self._connection, self._schema = connection, schema
 
     def run(self, statement: str, params: Sequence[Any] = ()) -> int:
-        return self._connection.execute(numbered(statement), params).rowcount
+        return self._connection.execute(numbered(statement), bound(params)).rowcount
 
     def rows(self, statement: str, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
-        return self._connection.execute(numbered(statement), params).fetchall()
+        return self._connection.execute(numbered(statement), bound(params)).fetchall()
 
     def scan(self, query: str) -> Iterator[tuple[Any, ...]]:
         cursor = self._connection.cursor()
@@ -85,9 +96,13 @@ class Session:
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         if rows:
-            with self._connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
-                for row in rows:
-                    copy.write_row(row)
+            self._copy(table, columns, rows)
+
+    def _copy(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+        """The server stores each row while the next is being made."""
+        with self._connection.cursor().copy(f"COPY {table} ({', '.join(columns)}) FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
 
     def texts(self, query: str, params: Sequence[Any]) -> list[str]:
         return [text for (text,) in self.rows(query, params)]
@@ -103,7 +118,7 @@ class Session:
         )
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
-        self.insert("witness_records", columns, list(rows))
+        self._copy("witness_records", columns, rows)
 
     def discard(self, table: str, through_id: int) -> None:
         """Deleted rows would keep their space until the transaction ends."""
