@@ -203,6 +203,8 @@ def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[
 
 
 def require_indexed(row: StreamRow) -> None:
+    if not registry.descriptor(row.source).searchable:
+        raise Misconfigured(f"{row.name} has no text to search. Read it with `records` or `get`.")
     if row.progress.indexing == "none":
         raise Stale(
             f"{row.name} has no search index. A worker with search = true builds it while it follows the stream.",

@@ -25,3 +25,12 @@ def test_an_exception_undoes_the_inserts_before_it(database, destination):
 def test_sqlite_syncs_each_commit(database):
     with database.write() as sql:
         assert sql.rows("PRAGMA synchronous") == [(2,)]
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("ids", [["a,b", "{c}", "NULL", " d ", "", "茶"], ['e"', "f\\", "g\n", "h"]])
+def test_a_list_of_ids_matches_exactly_those(database, ids):
+    with database.write() as sql:
+        sql.insert("witness_views", ("name",), [(it,) for it in [*ids, "a", "c", "d", "gn"]])
+        found = sql.rows("SELECT name FROM witness_views WHERE name = ANY(?)", [ids])
+    assert sorted(found) == [(it,) for it in sorted(ids)]

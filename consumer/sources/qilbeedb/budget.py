@@ -9,6 +9,7 @@ from consumer.sources.qilbeedb.pacer import ReadPacer, Send
 
 IDLE_POLLS_PER_SECOND = 50
 ANSWER_BYTES = 2**20
+USUAL_RECORD_BYTES = 1024
 FAILED_SCAN_PAUSE_SECONDS_MAX = 5
 
 
@@ -58,6 +59,7 @@ class RequestSize:
     def __init__(self, most: int) -> None:
         self.work = self._most = most
         self.record_bytes = ANSWER_BYTES / 32  # a guess, until an answer says
+        self._guessing = True
 
     def records(self, bytes_max: int = ANSWER_BYTES) -> int:
         return max(1, int(bytes_max / self.record_bytes))
@@ -66,6 +68,9 @@ class RequestSize:
         self.work = min(self._most, self.work + self.work // 16 + 1)
         if records:
             self.record_bytes = max(size / records, self.record_bytes / 32)
+            self._guessing = False
+        elif self._guessing:  # or a mass expiry would go on in tiny steps
+            self.record_bytes = max(USUAL_RECORD_BYTES, self.record_bytes * 0.85)
 
     def refused(self, asked: int) -> None:
         self.work = max(1, min(self.work, asked // 2))

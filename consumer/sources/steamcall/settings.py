@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field
 
 from consumer.config import values
 from consumer.config.settings import BaseStream
+from consumer.model import Indexing
 
 
 class SteamCallStream(BaseStream):
@@ -21,6 +22,10 @@ class SteamCallStream(BaseStream):
 
     def reserved_headers(self) -> tuple[str, ...]:
         return ("x-api-key", "last-event-id")
+
+    @property
+    def indexing(self) -> Indexing:
+        return "none"
 
     @property
     def needs_receiver(self) -> bool:

@@ -3,6 +3,7 @@
 Each text that we keep has a pattern, so none is long or holds what a database refuses.
 """
 
+import functools
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -42,6 +43,7 @@ Time = Annotated[str, Meta(pattern=r"(?a)\A[1-8]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d(?
 Word = Annotated[str, Meta(pattern=r"(?a)\A[\w.-]{1,64}\Z")]
 
 
+@functools.lru_cache(8192)  # each event's time is needed five times, within two steps of its arrival
 def millis(time: str) -> int:
     """Raises ValueError for a date that does not exist, which a decoder reports like any other misfit."""
     return round(datetime.fromisoformat(time).timestamp() * 1000)
