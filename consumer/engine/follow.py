@@ -54,7 +54,8 @@ async def commit(stream: Stream) -> None:
 async def commit_on_leaving(stream: Stream) -> None:
     await stream.reread()
     if stream.progress.loaded and stream.uncommitted():
-        await stream.diagnose()  # a commit may have been cut off in flight
+        if stream.commit_unanswered:
+            await stream.diagnose()
         await stream.commit()
 
 

@@ -33,6 +33,7 @@ class Stream(StreamHandle):
         self.stall: str | None = None
         self.moves = 0  # counts work done, for `run --once` to tell that it is not stuck
         self.pace = CommitPace(self.checkpoint.commit_seconds if self.checkpoint else None)
+        self.commit_unanswered = False  # then only a diagnose can tell where the checkpoint is
         self.on_scan: Callable[[float | None], None] = lambda fraction: None
 
     def backoff(self) -> Backoff:
@@ -107,7 +108,9 @@ class Stream(StreamHandle):
         if self.checkpoint and self.uncommitted():
             full_page = self.checkpoint.page_behind(self.progress.point)
             self.pace.trying()
+            self.commit_unanswered = True
             receipt = await self.checkpoint.commit(self.progress.point)
+            self.commit_unanswered = False
             self.pace.committed(full_page=full_page)
             await self.write(lambda transaction: transaction.update(receipt=receipt))
             self.live.commits += 1

@@ -49,7 +49,7 @@ class Feed:
         self._settings, self._client, self._budget = settings, client, client.api.budget
         self._checkpoint, self._follower = checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
-        self._reads = Reads(client, self._horizon, self._signal, self._urgent)
+        self._reads = Reads(client, self._horizon, self._signal, self._urgent, self._at_tip)
         self._unplanned: list[Page] = []
         self._reading: list[Page] = []
         self._confirmed: list[Page] = []
@@ -235,6 +235,9 @@ class Feed:
 
     def _urgent(self, call: Call) -> bool:
         return not (self._confirmed or self._applying) and call in self._reading[0].calls
+
+    def _at_tip(self) -> bool:
+        return not self._unplanned and self._fetched == (self._goal or self._horizon.tip)
 
     def _is_applied(self, page: Page) -> bool:
         return not any(page in pages for pages in self._stages())

@@ -50,10 +50,20 @@ class Page:
 class Reads:
     """Fills batch reads with ids and sends them, within the memory allowed for answers."""
 
-    def __init__(self, client: Client, horizon: Horizon, signal: Condition, urgent: Callable[[Call], bool]) -> None:
-        """An `urgent` call goes out however much is held, since nothing can be applied without it."""
+    def __init__(
+        self,
+        client: Client,
+        horizon: Horizon,
+        signal: Condition,
+        urgent: Callable[[Call], bool],
+        at_tip: Callable[[], bool],
+    ) -> None:
+        """An `urgent` call goes out however much is held, since nothing can be applied without it.
+
+        While the feed is `at_tip`, no more ids are coming to fill a call.
+        """
         self._client, self._horizon, self._budget = client, horizon, client.api.budget
-        self._signal, self._urgent = signal, urgent
+        self._signal, self._urgent, self._at_tip = signal, urgent, at_tip
         self.latest: dict[str, Call] = {}  # for each id, its newest read that is not yet applied
         self._unsent: list[Call] = []
         self._in_flight = self._bytes_held = 0
@@ -110,7 +120,7 @@ class Reads:
         call = self._unsent[0]
         filled = len(self._unsent) > 1 or len(call.ids) >= self._client.ids_per_read()
         room = self._budget.bytes_held < HELD_BYTES_MAX or self._urgent(call)
-        return room and (filled or not self._in_flight)
+        return room and (filled or not self._in_flight or self._at_tip())
 
     def _hold(self, size: int) -> None:
         self._bytes_held += size
