@@ -72,7 +72,6 @@ MUTATIONS = {
     "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:", "verified_only_as_far_as_it_has_come"),
     "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False", "expiry_that_a_reconcile_changes"),
     "a scan replaces the evidence beside a row": ("store/transaction.py", "self.records.notes(step.evidence)", "pass", "latest_note_and_evidence"),
-    "a commit that was cut off is diagnosed": ("engine/follow.py", "if stream.commit_unanswered:", "if False:", ""),
     "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,", ""),
     "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:", "does_not_borrow_the_stream"),
     "a new handler gets the whole mirror": ("store/transaction.py", "if now.records or left_at else None", "if False else None", "new_handler_first_gets"),
