@@ -45,7 +45,7 @@ def main():
     report_at = started + PROGRESS_SECONDS
     with multiprocessing.Pool(options.processes, spare_the_collector) as pool:
         for seed, reasons, failure in pool.imap(attempt, range(options.first, options.first + options.seeds), 10):
-            halts.update(reasons)
+            halts.update(map(str, reasons))
             passed, failed = passed + (not failure), failed + bool(failure)
             if failure:
                 print(f"seed {seed}: {failure}", flush=True)

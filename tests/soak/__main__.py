@@ -24,6 +24,8 @@ with (
     samples = soak.run(options.minutes * 60)
     world.processes.clear()  # all have ended, and their logs are of use only after a failure
 print(", ".join(f"{count:,} {what}" for what, count in soak.counts.items()))
+print("Fired:", ", ".join(f"{kind} ({count:,})" for kind, count in soak.fired.items()))
 lines, growing = report(samples)
 print(*lines, sep="\n")
-sys.exit(f"Not flat: {', '.join(growing)}." if growing else 0)
+failures = {"Not flat": growing, "Never fired": [kind for kind, count in soak.fired.items() if not count]}
+sys.exit(" ".join(f"{what}: {', '.join(which)}." for what, which in failures.items() if which) or 0)

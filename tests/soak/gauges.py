@@ -12,7 +12,7 @@ MARKS_BYTES = """SELECT total(pgsize) FROM dbstat
 
 
 def sample(pid, database, marks_bytes):
-    """The marks of removals are left out, since they are meant to stay for 30 days."""
+    """The marks of removals are left out, since they stay until their stream is dropped."""
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return {
         "memory MB": int(status["VmRSS"].split()[0]) / 1024,

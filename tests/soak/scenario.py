@@ -1,10 +1,12 @@
 """The soak's rounds. The number of records stays the same, so only the marks of removals have cause to grow."""
 
 import contextlib
+import itertools
 import random
 import time
 from collections import Counter
 
+from consumer.net.listener import Outgoing
 from tests.effects.support import Hook
 from tests.engine.support import at_rest, in_millis, reconcile
 from tests.groups.support import agent, discover, grouped, member
@@ -16,17 +18,30 @@ MEMBERS = 3  # of the group, which gains one in each of the first rounds
 TICKS_A_ROUND = 150
 TICK_SECONDS = 0.05
 PATIENCE_SECONDS = 90
-ROUTES = ["/diagnose", "/changes", "/batch", "/query", "/checkpoints"]
-FAULTS = [
-    {"status": 503},
-    {"status": 429},
-    {"status": 500, "handled": True},
-    {"drop": "before"},
-    {"drop": "after"},
-    {"truncate": True},
-    {"body": "<html>"},
-    {"delay": 0.3},
-    {"headers": {"Connection": "close"}},
+ROUTES = ["/diagnose", "/changes", "/batch", "/checkpoints"]
+SCAN_ROUTE = "/query"  # only a reconcile and the verify after it ask for this
+FAULTS = {
+    "503": {"status": 503},
+    "429": {"status": 429},
+    "500 after the write": {"status": 500, "handled": True},
+    "lost request": {"drop": "before"},
+    "lost answer": {"drop": "after"},
+    "cut answer": {"truncate": True},
+    "HTML answer": {"body": "<html>"},
+    "slow answer": {"delay": 0.3},
+    "closed connection": {"headers": {"Connection": "close"}},
+}
+REFUSALS = [429, 500, 503]
+# Each is counted when it takes effect, not when it is set up.
+KINDS = [
+    *FAULTS,
+    *(f"fault on {route}" for route in [*ROUTES, SCAN_ROUTE]),
+    *(f"receiver's {status}" for status in REFUSALS),
+    "dropped connections",
+    "Redis restart",
+    "whole restore",
+    "restore that kept checkpoints",
+    "reconcile of a sound stream",
 ]
 
 
@@ -35,7 +50,9 @@ class Soak(contextlib.ExitStack):
         super().__init__()
         self.world, self.source, self.chance = world, world.source, random.Random(seed)
         self.ids = self.source.write(RECORDS, "creates")
-        self.counts, self.samples = Counter(), []
+        self.counts, self.fired, self.samples = Counter(), dict.fromkeys(KINDS, 0), []
+        self.faults, self.routes, self.refusals = map(itertools.cycle, (FAULTS, ROUTES, REFUSALS))
+        self.queued = []
         del world.stream["poll_seconds"], world.stream["commit_seconds"]
         grouped(world)
         world.config["streams"]["cache"] = world.stream
@@ -53,20 +70,19 @@ class Soak(contextlib.ExitStack):
                 self.members[member(number)] = agent(self.world, f"clerk-{number}")
                 discover(self.world)
             backup, ids = self.world.qilbee.backup(), list(self.ids)
-            crash = self.chance.randrange(2 * TICKS_A_ROUND)
+            crash = self.chance.randrange(TICKS_A_ROUND) if self.counts["rounds"] % 3 == 0 else None
             for number in range(TICKS_A_ROUND):
                 self.tick()
                 if number == crash:
-                    self.redis.close()
-                    self.redis.start()  # empty
-                    self.counts["Redis restarts"] += 1
+                    self.restart_redis()
             self.settle()
             self.counts["rounds"] += 1
             if self.counts["rounds"] % 2 == 0:
                 self.restore(backup)
                 self.ids = ids
             elif self.counts["rounds"] % 3 == 0:
-                self.repair()  # of a stream that is sound, and that the daemon must hand over
+                self.repair()  # the daemon must hand the stream over
+                self.fired["reconcile of a sound stream"] += 1
         for name in self.sources():
             self.world.run("verify", name)
             self.world.run("verify", name, "--sink", "redis")
@@ -85,19 +101,34 @@ class Soak(contextlib.ExitStack):
         other.update(chance.choice(list(other.visible())), f"word{chance.randrange(5000)}")
         self.counts["events"] += source.tip - tip + 1
         if chance.random() < 0.05:
-            self.world.faults.add(chance.choice(ROUTES), **chance.choice(FAULTS))
-            self.counts["faults"] += 1
+            self.add_fault(next(self.routes))
         if chance.random() < 0.01:
+            self.fired["dropped connections"] += bool(self.world.server.connections_open)
             self.world.server.drop_connections()
         if chance.random() < 0.01:
-            self.hook.fail(chance.choice([429, 500, 503]))
-            self.counts["receiver outages"] += 1
+            self.hook.before = self.refuse
         elif chance.random() < 0.2:
             self.hook.recover()
         if chance.random() < 0.1:
-            self.world.get(chance.choice(["/metrics", "/livez", "/status", "/"]))
+            page = chance.choice(["/metrics", "/livez", "/status", "/"])
+            assert self.world.get(page), f"The daemon did not answer for {page}."
         self.samples.append(sample(self.daemon.pid, self.world.destination.path, self.marks_bytes))
         time.sleep(TICK_SECONDS)
+
+    def add_fault(self, route):
+        kind = next(self.faults)
+        self.queued.append((kind, self.world.faults.add(route, **FAULTS[kind])))
+
+    def refuse(self, message):
+        status = next(self.refusals)
+        self.fired[f"receiver's {status}"] += 1
+        return Outgoing(status)
+
+    def restart_redis(self):
+        held = self.redis.client.dbsize()
+        self.redis.close()
+        self.redis.start()  # empty
+        self.fired["Redis restart"] += held > 0
 
     def sources(self):
         return {"cache": self.source} | self.members
@@ -105,6 +136,10 @@ class Soak(contextlib.ExitStack):
     def settle(self):
         """Every copy must come to equal the source."""
         self.world.faults.clear()
+        for kind, fault in self.queued:
+            self.fired[kind] += fault.fired
+            self.fired[f"fault on {fault.route_suffix}"] += fault.fired
+        self.queued.clear()
         self.hook.recover()
         deadline = time.monotonic() + PATIENCE_SECONDS
         while behind := list(self.behind()):
@@ -126,15 +161,18 @@ class Soak(contextlib.ExitStack):
             yield from (f"{name}'s {what}" for what, right in checks.items() if not right)
 
     def restore(self, backup):
-        self.world.restore(backup, keep_checkpoints=self.chance.random() < 0.5)
+        partly = self.counts["restores"] % 2 == 1
+        self.world.restore(backup, keep_checkpoints=partly)
         for name in self.sources():
             self.world.until_state("halted", "history_incompatible", name, PATIENCE_SECONDS)
+        self.fired["restore that kept checkpoints" if partly else "whole restore"] += 1
         evidence = f"restore {self.counts['restores']}"
         self.world.run("reconcile", "support.*", "--all-halted", "--apply", "--evidence", evidence)
         self.counts["restores"] += 1
         self.repair()
 
     def repair(self):
+        self.add_fault(SCAN_ROUTE)
         reconcile(self.world)
         for name in self.sources():
             self.world.run("history", name, "--export", f"lost-{name}-{self.counts['reconciles']}.jsonl", "--prune")
