@@ -46,9 +46,11 @@ def test_systemd_hears_of_readiness_then_the_states_and_is_fed_through_retries_a
 
 def test_the_watchdog_is_fed_through_a_long_load(world, supervisor):
     world.source.write(5, "creates")
-    world.faults.add("/query", delay=1, times=None)
+    world.faults.add("/query", before=(gate := Gate()))
     world.start(env=supervisor.env)
-    supervisor.until(*["STATUS=Streams: 1 loading", "WATCHDOG=1"] * 2)
+    gate.until_reached()
+    supervisor.until(*["STATUS=Streams: 1 loading", "WATCHDOG=1"] * 4)
+    gate.open()
 
 
 def test_the_watchdog_starves_while_a_handler_hangs(world, supervisor):
