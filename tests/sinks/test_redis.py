@@ -142,13 +142,52 @@ def test_a_database_that_redis_lacks_is_named(world, cache):
     assert "no database of that number" in " ".join(world.run("doctor", code=1).out.split())
 
 
+def test_it_logs_in_and_picks_its_database_again_when_redis_has_hung_up(cache):
+    cache.client.config_set("requirepass", "p@ss/word")
+    with contextlib.closing(RedisSink(cache.url.replace("//", "//:p%40ss%2Fword@").removesuffix("0") + "3")) as sink:
+        sink.write(SinkBatch("cache", 0, 7, 1, [Put("large", json.dumps("茶" * 500_000))]))
+        assert cache.client.client_kill_filter(_type="normal", skipme=True) == 1
+        assert (sink.position("cache"), cache.records()) == (7, {})
+        assert [json.loads(it.json) for it in sink.contents("cache")] == ["茶" * 500_000]
+
+
+def test_a_late_answer_is_not_taken_for_the_next(cache):
+    with contextlib.closing(RedisSink(cache.url, timeout_seconds=0.5)) as sink:
+        sink.write(SinkBatch("cache", 0, 7, 1, []))
+        cache.client.client_pause(60_000, all=False)
+        with pytest.raises(Retryable, match="did not answer in time"):
+            sink.write(SinkBatch("other", 0, 9, 1, []))
+        cache.client.client_unpause()
+        assert sink.position("cache") == 7
+
+
+@pytest.mark.parametrize(
+    ("rules", "user", "said"),
+    [
+        ("~other:*", "worker:x@", "Correct its ACL"),
+        ("~* -hset", "worker:x@", "Correct its ACL"),
+        ("", ":x@", "password"),
+    ],
+)
+def test_a_refusal_is_named(cache, rules, user, said):
+    cache.client.execute_command(f"ACL SETUSER worker on >x +@all {rules}")
+    with pytest.raises(Retryable, match=said):
+        RedisSink(cache.url.replace("//", f"//{user}")).write(SinkBatch("cache", 0, 7, 1, []))
+
+
+def test_a_url_that_is_no_redis_is_named(world):
+    with pytest.raises(Retryable, match=r"another protocol|connection closed"):
+        RedisSink(world.server.url.replace("http", "redis"), timeout_seconds=2).position("cache")
+
+
 def test_the_library_is_imported_only_when_it_is_used():
-    probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'redis' not in sys.modules"
+    probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'hiredis' not in sys.modules"
     subprocess.run([sys.executable, "-c", probe], check=True)
 
 
 def no_library():
-    sys.modules["redis"] = None
+    sys.modules["hiredis"] = None
+    sys.modules.pop("consumer.delivery.sinks.redis_connection", None)
     sys.modules.pop("consumer.delivery.sinks.redis", None)
 
 

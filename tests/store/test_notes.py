@@ -20,7 +20,7 @@ def random_step(rng, number, *, scanning):
     return Step(
         puts=[Record(key, number, "{}") for key in sorted(put)],
         removals=[Removal(key, "hidden") for key in sorted(removed - put)],
-        evidence={key: f"evidence {number}" for key in put | removed | unmoved},
+        evidence=dict.fromkeys(put | removed | unmoved, f"evidence {number}"),
         notes={key: rng.choice([None, Note(number, f"note {number}")]) for key in noted},
     )
 
