@@ -27,9 +27,10 @@ PAGES_AHEAD_MAX = 24
 PAGES_AHEAD_MAX_PER_SERVER = 48
 PAGES_PER_LOOKUP = 4
 PAGE_BYTES = 2 * 2**20
+PARTS_MAX = 4
 RECHECK_IDS_MAX = 2000
-GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a transaction
-SHARE_SECONDS = 0.02  # while a write is under way, how long pages wait for others to share a lookup or a diagnose
+GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a diagnose and a transaction
+SHARE_SECONDS = 0.02  # while a write is under way, how long pages wait for others to share a lookup
 BUSY_POLL_SECONDS = 0.04
 
 
@@ -81,7 +82,6 @@ class Feed:
         await self._signal.until(lambda: self._confirmed or self._finished)
         if self._finished:
             return None
-        await self._signal.until(self._gathered, GATHER_SECONDS)
         count = min(len(self._confirmed), self._window.size // 2)
         self._applying = pages = [self._confirmed.pop(0) for _ in range(count)]
         applied = next((page.end for page in reversed(pages) if page.end), self._stored.applied)
@@ -94,18 +94,24 @@ class Feed:
             await self._signal.until(lambda: self._has_room() and self._fetched != self._goal)
             through = self._goal or self._horizon.tip
             if self._fetched != through:
-                limit = min(self._settings.page_size, self._client.reads.records(PAGE_BYTES))
-                page = settle.page_of(await self._client.changes(self._fetched, through, limit))
-                self._fetched, delay = page.end or self._fetched, BUSY_POLL_SECONDS
-                self._unplanned.append(page)
-                self._budget.pages_held += 1
-                self._signal.notify()
+                await self._fetch_page(through)
+                delay = BUSY_POLL_SECONDS
             if self._fetched == through and not self._goal:
                 await asyncio.sleep(min(delay, self._settings.poll_seconds))
                 if delay > BUSY_POLL_SECONDS:
                     await self._budget.idle_turn()
                 await self._diagnose([])
                 delay = min(delay * 2, 3600)
+
+    async def _fetch_page(self, through: Cursor) -> None:
+        """Where records are large, or their size is not known yet, it is applied in parts."""
+        part = self._client.reads.records(PAGE_BYTES)
+        entries = await self._client.changes(self._fetched, through, min(self._settings.page_size, part * PARTS_MAX))
+        pages = [settle.page_of(entries[start : start + part]) for start in range(0, len(entries), part)]
+        self._fetched = entries[-1].cursor
+        self._unplanned += pages
+        self._budget.pages_held += len(pages)
+        self._signal.notify()
 
     def _read_pages(self) -> list[Coroutine[None, None, None]]:
         return [self._plan(), self._confirm(), *self._reads.workers()]
@@ -125,7 +131,7 @@ class Feed:
         """One diagnose confirms all the pages whose reads were answered before it was sent."""
         while True:
             await self._signal.until(lambda: self._reading and self._reading[0].answered())
-            await self._signal.until(lambda: not self._applying, SHARE_SECONDS)
+            await self._signal.until(self._gathered, GATHER_SECONDS)
             pages = list(takewhile(Page.answered, self._reading))
             horizon = await self._diagnose([call for page in pages for call in page.calls])
             for page in pages:
@@ -230,8 +236,9 @@ class Feed:
         return not self._applying or len(self._unplanned) >= PAGES_PER_LOOKUP
 
     def _gathered(self) -> bool:
-        more_coming = self._unconfirmed() and not self._reads.stalled()
-        return not more_coming or len(self._confirmed) >= self._window.size // 2
+        answered = len(list(takewhile(Page.answered, self._reading)))
+        more_coming = answered < len(self._reading) or self._unplanned or (self._has_room() and not self._at_tip())
+        return answered >= self._window.size // 2 or not more_coming or self._reads.stalled()
 
     def _urgent(self, call: Call) -> bool:
         return not (self._confirmed or self._applying) and call in self._reading[0].calls
