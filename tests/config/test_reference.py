@@ -11,7 +11,7 @@ from consumer.base import backoff, secrets
 from consumer.config import load, loading, members, settings
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import budget as guest
-from consumer.sources.qilbeedb import feed
+from consumer.sources.qilbeedb import window
 from consumer.sources.qilbeedb.settings import QilbeeStream, Scope, ScopeGlobs
 from consumer.sources.steamcall import deliveries, sse
 from consumer.sources.steamcall.settings import SteamCallStream
@@ -74,7 +74,7 @@ def test_the_limits_page_gives_the_codes_figures():
         f"send a request | {listener.PEER_SECONDS} s",
         f"Open connections | {listener.CONNECTIONS_MAX} on",
         f"Idle polls | {guest.IDLE_POLLS_PER_SECOND} a second",
-        f"not yet applied | {feed.PAGES_AHEAD_MAX} for",
+        f"not yet applied | {window.PAGES_AHEAD_MAX} for",
         f"no progress | {daemon.ONCE_PATIENCE_SECONDS} s",
         f"after SIGTERM | {daemon.EXIT_SECONDS} s",
     ]

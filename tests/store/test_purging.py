@@ -135,15 +135,19 @@ def test_a_clean_stop_leaves_nothing(world):
     assert daemon.stop().code == 0 and not lingers(world)
 
 
-def make_large(world, due_in):
+def make_large(world, due_in, erased_ago=3600):
     world.rows("UPDATE witness_streams SET progress = json_set(progress, '$.records', 200000)")
     world.rows("UPDATE witness_erasure SET erase_at_millis = (strftime('%s') + ?) * 1000", [due_in])
+    world.rows("UPDATE witness_erasure SET erased_at_millis = (strftime('%s') - ?) * 1000", [erased_ago])
 
 
 def test_run_once_on_a_large_mirror_erases_when_that_is_due(world):
     record = mirrored(world)
     make_large(world, due_in=600)
     world.source.delete(record)
+    world.once()
+    assert lingers(world)
+    make_large(world, due_in=-1, erased_ago=5)  # the last round was quick, since the mirror was small then
     world.once()
     assert lingers(world)
     make_large(world, due_in=-1)

@@ -1,12 +1,11 @@
 """The pipeline: pages are fetched, read and diagnosed ahead, while earlier ones are applied."""
 
 import asyncio
-from collections.abc import Collection, Coroutine
+from collections.abc import Coroutine
 from functools import partial
-from itertools import takewhile
 
 from consumer.base.on_demand import on_demand
-from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
+from consumer.base.runtime import Condition, monotonic, race
 from consumer.errors import Refetch, Retryable
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower
@@ -20,11 +19,9 @@ from consumer.sources.qilbeedb.reads import Call, Page, Reads
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.unsettled import decode
 from consumer.sources.qilbeedb.verdict import halt_for
+from consumer.sources.qilbeedb.window import Window
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
-PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
-PAGES_AHEAD_MAX = 24
-PAGES_AHEAD_MAX_PER_SERVER = 48
 PAGES_PER_LOOKUP = 4
 PAGE_BYTES = 2 * 2**20
 PARTS_MAX = 4
@@ -51,16 +48,9 @@ class Feed:
         self._checkpoint, self._follower = checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
         self._reads = Reads(client, self._horizon, self._signal, self._urgent, self._at_tip)
-        self._unplanned: list[Page] = []
-        self._reading: list[Page] = []
-        self._confirmed: list[Page] = []
-        self._applying: list[Page] = []
+        self._window = Window(self._budget, after_error=client.feed_interrupted)
         self._fetched = position.applied
         self._taken = self._stored = position
-        self._taken_at = 0.0
-        self._window = AdaptiveSize(2, PAGES_AHEAD_MAX)
-        # After an error it starts small, so that a flaky server still lets pages through.
-        self._pages_ahead_min = 0 if client.feed_interrupted else PAGES_AHEAD_AT_FIRST
         self._goal = tip if once else None
         self._freshness = Freshness(follower, position.applied.sequence)
         self._freshness.saw(tip.sequence, tip_at_millis)
@@ -69,29 +59,30 @@ class Feed:
 
     async def run(self) -> None:
         try:
-            await race(self._fetch(), self._recheck(), on_demand(self._signal, self._unconfirmed, self._read_pages))
+            await race(
+                self._fetch(), self._recheck(), on_demand(self._signal, self._window.unconfirmed, self._read_pages)
+            )
         except Retryable:
             self._client.feed_interrupted = True
             raise
         finally:
-            self._budget.pages_held -= self._held()
+            self._window.close()
             self._reads.close()
 
     async def confirmed(self) -> Confirmed | None:
         self._retire()
-        await self._signal.until(lambda: self._confirmed or self._finished)
+        await self._signal.until(lambda: self._window.confirmed or self._finished)
         if self._finished:
             return None
-        count = min(len(self._confirmed), self._window.size // 2)
-        self._applying = pages = [self._confirmed.pop(0) for _ in range(count)]
+        pages = self._window.take()
         applied = next((page.end for page in reversed(pages) if page.end), self._stored.applied)
-        self._taken, self._taken_at = Position(applied, pages[-1].horizon or applied), monotonic()
+        self._taken = Position(applied, pages[-1].horizon or applied)
         return partial(settle.settle, pages, self._taken)
 
     async def _fetch(self) -> None:
         delay = BUSY_POLL_SECONDS * 2
         while True:
-            await self._signal.until(lambda: self._has_room() and self._fetched != self._goal)
+            await self._signal.until(lambda: self._window.has_room() and self._fetched != self._goal)
             through = self._goal or self._horizon.tip
             if self._fetched != through:
                 await self._fetch_page(through)
@@ -109,8 +100,8 @@ class Feed:
         entries = await self._client.changes(self._fetched, through, min(self._settings.page_size, part * PARTS_MAX))
         pages = [settle.page_of(entries[start : start + part]) for start in range(0, len(entries), part)]
         self._fetched = entries[-1].cursor
-        self._unplanned += pages
-        self._budget.pages_held += len(pages)
+        self._window.unplanned += pages
+        self._window.admit(pages)
         self._signal.notify()
 
     def _read_pages(self) -> list[Coroutine[None, None, None]]:
@@ -119,24 +110,24 @@ class Feed:
     async def _plan(self) -> None:
         """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
         while True:
-            await self._signal.until(lambda: self._unplanned)
+            await self._signal.until(lambda: self._window.unplanned)
             await self._signal.until(self._worth_a_lookup, SHARE_SECONDS)
-            pages = list(self._unplanned)
+            pages = list(self._window.unplanned)
             noted = await noted_reads(pages, self._reads.latest, self._follower)
             for page in pages:
                 ids = await ids_to_read(page, self._reads.latest, noted, self._signal)
-                self._queue(self._unplanned.pop(0), ids)
+                self._queue(self._window.unplanned.pop(0), ids)
 
     async def _confirm(self) -> None:
         """One diagnose confirms all the pages whose reads were answered before it was sent."""
         while True:
-            await self._signal.until(lambda: self._reading and self._reading[0].answered())
+            await self._signal.until(lambda: self._window.reading and self._window.reading[0].answered())
             await self._signal.until(self._gathered, GATHER_SECONDS)
-            pages = list(takewhile(Page.answered, self._reading))
+            pages = self._window.answered()
             horizon = await self._diagnose([call for page in pages for call in page.calls])
             for page in pages:
                 page.horizon = horizon
-                self._confirmed.append(self._reading.pop(0))
+                self._window.confirmed.append(self._window.reading.pop(0))
             self._signal.notify()
 
     async def _diagnose(self, calls: list[Call]) -> Cursor:
@@ -147,10 +138,10 @@ class Feed:
             raise Refetch(halt.message)  # a check with nothing in flight decides
         self._checkpoint.saw(seen.checkpoint, edges)
         self._freshness.saw(self._horizon.tip.sequence, asked_millis)
-        waiting = (page.changes for pages in self._stages() for page in pages)
+        waiting = (page.changes for pages in self._window.stages() for page in pages)
         oldest = next((changes[0].at_millis for changes in waiting if changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
-        idle = not self._held() and self._fetched == self._horizon.tip
+        idle = not self._window.held() and self._fetched == self._horizon.tip
         self._follower.diagnosed(Verdict(seen.pending_positions, lag, idle))
         return self._horizon.tip
 
@@ -158,7 +149,7 @@ class Feed:
         """Makes the second reads that have fallen due, and the reads of rows that have expired."""
         started = self._client.api.now()
         while True:
-            stored, drained = self._stored, not self._held()
+            stored, drained = self._stored, not self._window.held()
             due = await self._due(stored.applied, self._expired_by(started))
             wanted = dict.fromkeys(due.expired) | {key: decode(text) for key, text in due.notes.items()}
             page = Page(rechecks={key: note for key, note in wanted.items() if key not in self._reads.latest})
@@ -176,9 +167,9 @@ class Feed:
         return int((started if self._goal else self._client.api.now()) * 1000)
 
     async def _read_again(self, page: Page, due: Due) -> None:
-        self._budget.pages_held += 1
+        self._window.admit([page])
         self._queue(page, list(page.rechecks))
-        await self._signal.until(partial(self._is_applied, page))
+        await self._signal.until(partial(self._window.lacks, page))
         if pause := early_by_seconds(page, due):
             self._expiry_paused_until = monotonic() + (CLOCK_SECONDS if self._goal else pause)
 
@@ -203,51 +194,33 @@ class Feed:
 
     def _queue(self, page: Page, ids: list[str]) -> None:
         self._reads.want(page, ids)
-        self._reading.append(page)
+        self._window.reading.append(page)
         self._signal.notify()
 
     def _retire(self) -> None:
-        if self._applying:
-            self._window.took(monotonic() - self._taken_at)
-            for page in self._applying:
+        if self._window.applying:
+            for page in (pages := self._window.retire()):
                 self._reads.release(page)
-            self._budget.pages_held -= len(self._applying)
             # In place, since the engine still holds the list; and soon, so that the next write starts first.
-            asyncio.get_running_loop().call_soon(self._applying.clear)
-            self._applying, self._stored = [], self._taken
+            asyncio.get_running_loop().call_soon(pages.clear)
+            self._stored = self._taken
             self._freshness.applied(self._stored.applied.sequence)
             self._signal.notify()
 
-    def _stages(self) -> tuple[Collection[Page], ...]:
-        """Every page that is held, the oldest first."""
-        return self._applying, self._confirmed, self._reading, self._unplanned
-
-    def _unconfirmed(self) -> bool:
-        return bool(self._unplanned or self._reading)
-
-    def _held(self) -> int:
-        return sum(map(len, self._stages()))
-
-    def _has_room(self) -> bool:
-        held, most = self._held(), max(self._window.size, self._pages_ahead_min)
-        return not held or (held < most and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
-
     def _worth_a_lookup(self) -> bool:
-        return not self._applying or len(self._unplanned) >= PAGES_PER_LOOKUP
+        return not self._window.applying or len(self._window.unplanned) >= PAGES_PER_LOOKUP
 
     def _gathered(self) -> bool:
-        answered = len(list(takewhile(Page.answered, self._reading)))
-        more_coming = answered < len(self._reading) or self._unplanned or (self._has_room() and not self._at_tip())
-        return answered >= self._window.size // 2 or not more_coming or self._reads.stalled()
+        window, answered = self._window, len(self._window.answered())
+        more_coming = answered < window.unconfirmed() or (window.has_room() and not self._at_tip())
+        return answered >= window.pages_per_write or not more_coming or self._reads.stalled()
 
     def _urgent(self, call: Call) -> bool:
-        return not (self._confirmed or self._applying) and call in self._reading[0].calls
+        window = self._window
+        return not (window.confirmed or window.applying) and call in window.reading[0].calls
 
     def _at_tip(self) -> bool:
-        return not self._unplanned and self._fetched == (self._goal or self._horizon.tip)
-
-    def _is_applied(self, page: Page) -> bool:
-        return not any(page in pages for pages in self._stages())
+        return not self._window.unplanned and self._fetched == (self._goal or self._horizon.tip)
 
     def _has_moved(self, since: Position) -> bool:
         return self._stored is not since

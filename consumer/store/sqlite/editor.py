@@ -1,5 +1,6 @@
 """Changes to the schema on SQLite."""
 
+import time
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ class SqliteEditor:
     def __init__(self, session: Session) -> None:
         self.sql: Sql = session
         self._session = session
+        self._was_empty = False
 
     @cached_property
     def _db(self) -> "sqlite_utils.Database":
@@ -50,6 +52,7 @@ class SqliteEditor:
         return f"SELECT * FROM ({query}) WHERE json_extract('{{}}', {self._db.quote(message)})"
 
     def initialise(self) -> None:
+        self._was_empty = True
         self.sql.run(f"PRAGMA application_id = {APPLICATION_ID}")
 
     def create_table(self, table: Table) -> None:
@@ -67,8 +70,9 @@ class SqliteEditor:
         self.sql.run("PRAGMA legacy_alter_table = OFF")
 
     def create_search_index(self) -> None:
-        self.sql.run("DROP TABLE IF EXISTS witness_erasure")  # a new one owes a round, for any earlier index
-        self.sql.run("CREATE TABLE witness_erasure AS SELECT 1 AS unerased, NULL AS erase_at_millis")
+        owed, erased_at = (0, int(time.time() * 1000)) if self._was_empty else (1, 0)  # for any earlier index
+        self.sql.run("CREATE TABLE witness_erasure (unerased, erased_at_millis, erase_at_millis)")
+        self.sql.run("INSERT INTO witness_erasure VALUES (?, ?, NULL)", [owed, erased_at])
         self.sql.run("DROP TABLE IF EXISTS witness_search")
         self.sql.run("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
         self.sql.run("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)")

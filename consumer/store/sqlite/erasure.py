@@ -20,14 +20,22 @@ TRIGGERS = [
 ]
 PAGES_PER_STEP = 8192
 REST_FACTOR = 120  # times as long as the work took, which keeps it under 1% of the writer's time
+SECONDS_PER_RECORD = 3e-6  # about what a round takes
 SMALL_RECORDS = 12_000
 SMALL_REST_SECONDS_MAX = 6
 REST_SECONDS_MAX = 1800
 
 
-def is_small(sql: Sql) -> bool:
+def record_count(sql: Sql) -> float:
     [(records,)] = sql.rows("SELECT total(json_extract(progress, '$.records')) FROM witness_streams")
-    return bool(records <= SMALL_RECORDS)
+    return float(records)
+
+
+def is_resting(records: float, rest_max: float, erased_at_millis: int, erase_at_millis: int | None) -> bool:
+    """The mirror may have grown since the last round, so its size sets the rest too."""
+    by_size = erased_at_millis / 1000 + min(rest_max, REST_FACTOR * SECONDS_PER_RECORD * records)
+    ends = ((erase_at_millis or 0) / 1000, by_size)
+    return any(0 < end - time.time() <= rest_max for end in ends)  # any longer, and the clock has stepped
 
 
 class Eraser:
@@ -40,12 +48,12 @@ class Eraser:
     def steps(self, *, now: bool) -> Iterator[bool]:
         """One round, if it is owed, and either due or wanted `now`. See `Database.erase`."""
         with self._database.read() as sql:
-            [(duty, due_millis)] = sql.rows("SELECT unerased, erase_at_millis FROM witness_erasure")
+            [(duty, *times)] = sql.rows("SELECT unerased, erased_at_millis, erase_at_millis FROM witness_erasure")
             if duty == 0:
                 return
-            rest_max = SMALL_REST_SECONDS_MAX if is_small(sql) else REST_SECONDS_MAX
-            indexes = search_merge.indexes(sql)
-        if not now and 0 < (due_millis or 0) / 1000 - time.time() <= rest_max:  # any longer, and the clock has stepped
+            records, indexes = record_count(sql), search_merge.indexes(sql)
+        rest_max = SMALL_REST_SECONDS_MAX if records <= SMALL_RECORDS else REST_SECONDS_MAX
+        if not now and is_resting(records, rest_max, *times):
             return
         if duty != self._duty and (now or not self._page):
             for index in indexes:
@@ -70,14 +78,16 @@ class Eraser:
     def finish_if_small(self) -> None:
         """For a process that is leaving, which a large index would hold up."""
         with self._database.read() as sql:
-            small = is_small(sql)
+            small = record_count(sql) <= SMALL_RECORDS
         for _ in self.steps(now=True) if small else ():
             pass
 
     def _rest(self, seconds: float, done: object) -> None:
         """A duty that came during the round stays."""
-        statement = "UPDATE witness_erasure SET erase_at_millis = ?, unerased = iif(unerased IS ?, 0, unerased)"
-        self._write(lambda sql: sql.run(statement, [int((time.time() + seconds) * 1000), done]))
+        statement = """UPDATE witness_erasure SET unerased = iif(unerased IS ?, 0, unerased),
+            erased_at_millis = iif(?, ?, erased_at_millis), erase_at_millis = ?"""
+        now = int(time.time() * 1000)
+        self._write(lambda sql: sql.run(statement, [done, done, now, now + int(seconds * 1000)]))
 
     def _write(self, work: Callable[[Sql], T]) -> T:
         with self._database.write() as sql:
