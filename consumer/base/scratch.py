@@ -1,13 +1,15 @@
 """A private database for what may be too large for memory. Put no record's text in it."""
 
 import json
-import sqlite3
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from consumer.errors import ConsumerError
+
+if TYPE_CHECKING:
+    import sqlite3
 
 
 class Scratch:
@@ -17,7 +19,9 @@ class Scratch:
         self._schema = schema
 
     @cached_property
-    def _db(self) -> sqlite3.Connection:
+    def _db(self) -> "sqlite3.Connection":
+        import sqlite3  # a worker on PostgreSQL may never need its 1 MB
+
         db = sqlite3.connect("", check_same_thread=False)
         db.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -512; {self._schema}")
         weakref.finalize(self, db.close)
@@ -26,7 +30,7 @@ class Scratch:
     def rows(self, statement: str, *params: object) -> list[Any]:
         try:
             return self._db.execute(statement, params).fetchall()
-        except sqlite3.OperationalError as error:
+        except self._db.OperationalError as error:
             raise no_room(error) from None
 
     def put(self, table: str, rows: Iterable[Sequence[object]]) -> None:
@@ -34,7 +38,7 @@ class Scratch:
         if found := list(rows):
             try:
                 self._db.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(found[0]))})", found)
-            except sqlite3.OperationalError as error:
+            except self._db.OperationalError as error:
                 raise no_room(error) from None
 
 
