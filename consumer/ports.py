@@ -81,6 +81,9 @@ class Follower(Protocol):
     def now_millis(self) -> int:
         """Our own clock."""
 
+    def short_of_memory(self) -> bool:
+        """Whether other work needs some of the room in which a feed fetches ahead."""
+
 
 Confirmed = Callable[[Bookkeeping], Step]
 """Confirmed pages. Called once, inside the transaction, it decides what they change."""

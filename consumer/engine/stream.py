@@ -53,6 +53,10 @@ class Stream(StreamHandle):
     def now_millis(self) -> int:
         return self.destination.now_millis()
 
+    def short_of_memory(self) -> bool:
+        on_server = self.destination.database.writers > 1  # its driver takes 10 MB
+        return bool(on_server or self.live.targets or self.progress.verify_due)
+
     async def source_millis(self) -> int:
         return await self.clock.millis(self.source)
 
