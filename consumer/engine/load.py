@@ -99,6 +99,7 @@ def apply_part(stream: Stream, part: Part, judged: Judged, source_millis: int, t
     puts = difference.added + difference.changed
     ids = [*(put.record_id for put in puts), *difference.removed]
     evidence = dict.fromkeys(ids, page.evidence) if page.evidence else {}
+    transaction.records.absent(record.record_id for record in difference.added)
     transaction.keep(judged.kept)
     transaction.apply(Step(page.witness, puts, removals, (), page.gaps, evidence | judged.evidence, source_millis))
     if part.ends_page:

@@ -32,13 +32,15 @@ def as_rows(
     now_millis: int,
     search_text: Callable[[str, str], str | None],
 ) -> Iterator[tuple[Any, ...]]:
-    """In the order of `COLUMNS`. The text is stored as the place of its literal in the JSON, if it has one."""
+    """In the order of `COLUMNS`. The text is stored as its place in the JSON, if it has one."""
     for key, record in enumerate(records, first_id):
         kind, text, tags = record.kind, record.text, encode(record.tags).decode()
         if "\\" in tags:
             tags = encode([tag.replace(NUL, NO_NUL) for tag in record.tags]).decode()
-        literal = encode(text).decode()
-        text_at = 0 if NUL in text else record.json.find(literal) + 1
+        text_at, text_length = record.json.find(text) + 1, len(text)
+        if not text_at and NUL not in text:  # a negative length marks a JSON string, with its quotes and escapes
+            literal = encode(text).decode()
+            text_at, text_length = record.json.find(literal) + 1, -len(literal)
         yield (
             key,
             stream_id,
@@ -53,7 +55,7 @@ def as_rows(
             evidence.get(record.record_id),
             kind and kind.replace(NUL, NO_NUL),
             text_at or None,
-            len(literal) if text_at else None,
+            text_length if text_at else None,
             tags,
             None if record.metadata_json == "{}" else jsonb_safe(record.metadata_json),
             record.json,
@@ -61,6 +63,11 @@ def as_rows(
             record.more_text.replace(NUL, NO_NUL) or None,
             search_text(text, record.more_text),
         )
+
+
+def text_in(json: str, at: int, length: int) -> str:
+    part = json[at - 1 : at - 1 + abs(length)]
+    return part if length >= 0 else msgspec.json.decode(part, type=str)
 
 
 def jsonb_safe(json: str) -> str:

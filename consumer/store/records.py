@@ -1,6 +1,6 @@
 """One stream's records, and the notes kept about them, inside one transaction."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import TypeVar
@@ -32,9 +32,13 @@ class Records:
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
         columns = f"CAST(revision AS text), expires_at_millis, {NEWEST_EVIDENCE}, id"
         rows = self._select(columns, "witness_records", ids, StoredRow)
-        self._known.update(dict.fromkeys(ids))
+        self.absent(ids)
         self._known.update(rows)
         return rows
+
+    def absent(self, ids: Iterable[str]) -> None:
+        """For ids that are known to have no row, so that a write need not look."""
+        self._known.update(dict.fromkeys(ids))
 
     def marks(self, ids: Collection[str]) -> dict[str, StoredMark]:
         """A mark counts only while its record has no row."""

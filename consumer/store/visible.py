@@ -7,6 +7,7 @@ from msgspec.json import decode
 
 from consumer.model import Record
 from consumer.store import schema
+from consumer.store.columns import text_in
 from consumer.store.database import Sql, storable
 
 SHOWN = f"s.id = ? AND r.stream_id = s.id AND {schema.visible('?')}"
@@ -40,7 +41,7 @@ def as_records(sql: Sql, stream_id: int, rows: list[tuple[Any, ...]]) -> list[Re
         cited[key].append((source_id, int(revision)))
     found = []
     for key, revision, json, kind, text, at, length, more, tags, metadata, *times in rows:
-        text = decode(json[at - 1 : at - 1 + length]) if text is None else text
+        text = text_in(json, at, length) if text is None else text
         record = Record(key, int(revision), json, kind, text, more or "", decode(tags), *times)
         record.sources, record.metadata_json = cited[key], metadata or "{}"
         found.append(record)

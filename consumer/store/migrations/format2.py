@@ -111,7 +111,7 @@ def copy_records(sql: Sql, note: Note) -> None:
         # The OFFSET keeps the subquery apart, so that each text is looked for only once.
         copied += sql.run(
             f"""INSERT INTO witness_records (id, applied_at_millis, text_at, text_length, text, metadata, {kept})
-            SELECT (stream_id << {POSITION_BITS}) + id, ?, nullif(at, 0), CASE WHEN at > 0 THEN size END,
+            SELECT (stream_id << {POSITION_BITS}) + id, ?, nullif(at, 0), CASE WHEN at > 0 THEN -size END,
             CASE WHEN at = 0 THEN text END, metadata, {kept}
             FROM (SELECT o.*, m.metadata, {found} AS at, length({literal}) AS size FROM {OLD_RECORDS} o
                 LEFT JOIN witness_metadata_1 m ON m.id = o.id WHERE o.id > ? AND o.id <= ?

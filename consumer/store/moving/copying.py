@@ -6,11 +6,11 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from msgspec.json import decode
 from msgspec.structs import replace
 
 from consumer.errors import ConsumerError
 from consumer.store import schema, streams
+from consumer.store.columns import text_in
 from consumer.store.database import Database, Sql
 from consumer.store.migrations.tables import Editor, indexes_deferred
 from consumer.store.streams import Fill
@@ -50,7 +50,7 @@ def copy_records(old: Sql, new: Sql, columns: Sequence[str], advance: Callable[[
 
     def with_words(row: Row) -> Row:
         stream_id, json, text, at, length, more_text = texts_of(row)
-        text = decode(json[at - 1 : at - 1 + length]) if text is None else text
+        text = text_in(json, at, length) if text is None else text
         return *row, new.search_text(progress[stream_id].indexing, text, more_text or "")
 
     found = parts(old.scan(f"SELECT {', '.join(columns)} FROM {RECORDS} ORDER BY id"), lambda row: len(row[record]))

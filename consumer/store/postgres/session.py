@@ -40,7 +40,8 @@ DIALECT = Dialect(
     json_quote="to_json({text})::text",
     find="strpos({text}, {part})",
     byte_size="octet_length({text})",
-    record_text="coalesce(r.text, substr(r.record, r.text_at::int, r.text_length::int)::json #>> '{}')",
+    record_text="""CASE WHEN r.text_length >= 0 THEN substr(r.record, r.text_at::int, r.text_length::int)
+        ELSE coalesce(r.text, substr(r.record, r.text_at::int, -r.text_length::int)::json #>> '{}') END""",
     in_handler="current_setting('witness.guest', true) = 'on'",
     # A stream's records follow the function's, so it runs whatever the plan, and even if no record matches.
     # It claims many rows, so that a join with `stream_status` comes first. The OFFSET lets other joins use an index.

@@ -75,7 +75,7 @@ class SqliteEditor:
         self.sql.run("INSERT INTO witness_erasure VALUES (?, ?, NULL)", [owed, erased_at])
         self.sql.run("DROP TABLE IF EXISTS witness_search")
         self.sql.run("CREATE VIRTUAL TABLE witness_search USING fts5(words, content='', tokenize='ascii')")
-        self.sql.run("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 12), ('crisismerge', 32)")
+        self.sql.run("INSERT INTO witness_search (witness_search, rank) VALUES ('automerge', 20), ('crisismerge', 40)")
         self._session.index_records(range(2**63 - 1))
 
     def put_view(self, name: str, query: str) -> None:
