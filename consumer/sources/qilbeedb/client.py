@@ -86,7 +86,8 @@ class Client:
         checks.require([e.record_id for e in entries] == ids == named, "a batch read answers for other ids")
         self.reads.answered(len(found) - found.count(None), held_bytes(response))
         span = Span(asked_at, response.answered_at)
-        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, held_bytes(response), span)
+        size = held_bytes(response) + sum([len(record.text) for record in found if record])  # held beside its JSON
+        return Answer(dict(zip(ids, found, strict=True)), answer.batch.evaluated_at_millis, size, span)
 
     async def query(self, after: str | None) -> tuple[list[Record], str | None, Span]:
         """The next records in id order, and the last id scanned, which is None at the end."""

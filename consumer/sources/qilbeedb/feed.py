@@ -48,7 +48,7 @@ class Feed:
         self._checkpoint, self._follower = checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
         self._reads = Reads(client, self._horizon, self._signal, self._urgent, self._at_tip)
-        self._window = Window(self._budget, after_error=client.feed_interrupted)
+        self._window = Window(self._budget, follower.short_of_memory, after_error=client.feed_interrupted)
         self._fetched = position.applied
         self._taken = self._stored = position
         self._goal = tip if once else None

@@ -1,6 +1,6 @@
 """The pages that a feed holds, stage by stage, and how many it may hold."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import takewhile
 
 from consumer.base.runtime import AdaptiveSize, monotonic
@@ -9,13 +9,14 @@ from consumer.sources.qilbeedb.reads import Page
 
 PAGES_AHEAD_AT_FIRST = 16  # enough for fetching to go on while reads open their connections
 PAGES_AHEAD_MAX = 24
+PAGES_AHEAD_MAX_WHEN_SHORT = 14
 PAGES_AHEAD_MAX_PER_SERVER = 48
 
 
 class Window:
     """Half of its pages share a transaction, while the other half are fetched."""
 
-    def __init__(self, budget: ServerBudget, *, after_error: bool) -> None:
+    def __init__(self, budget: ServerBudget, short_of_memory: Callable[[], bool], *, after_error: bool) -> None:
         """After an error it starts small, so that a flaky server still lets pages through."""
         self.unplanned: list[Page] = []
         self.reading: list[Page] = []
@@ -23,11 +24,11 @@ class Window:
         self.applying: list[Page] = []
         self._budget, self._size = budget, AdaptiveSize(2, PAGES_AHEAD_MAX)
         self._least = 0 if after_error else PAGES_AHEAD_AT_FIRST
-        self._taken_at = 0.0
+        self._short_of_memory, self._taken_at = short_of_memory, 0.0
 
     @property
     def pages_per_write(self) -> int:
-        return self._size.size // 2
+        return self._allowed(self._size.size) // 2
 
     def stages(self) -> tuple[Collection[Page], ...]:
         """Every page that is held, the oldest first."""
@@ -40,7 +41,7 @@ class Window:
         return not any(page in pages for pages in self.stages())
 
     def has_room(self) -> bool:
-        held, most = self.held(), max(self._size.size, self._least)
+        held, most = self.held(), self._allowed(max(self._size.size, self._least))
         return not held or (held < most and self._budget.pages_held < PAGES_AHEAD_MAX_PER_SERVER)
 
     def unconfirmed(self) -> int:
@@ -66,3 +67,6 @@ class Window:
 
     def close(self) -> None:
         self._budget.pages_held -= self.held()
+
+    def _allowed(self, pages: int) -> int:
+        return min(pages, PAGES_AHEAD_MAX_WHEN_SHORT) if self._short_of_memory() else pages

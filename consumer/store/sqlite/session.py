@@ -14,7 +14,7 @@ from consumer.store.sqlite.guard import handler_db
 from consumer.store.words import indexed_words
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
-ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # few sizes, so that the prepared statements are reused
+ROWS_PER_INSERT = (256, 16, 4, 1)  # few sizes: each prepared statement keeps a copy of its last values
 RECORD_TEXT = """CASE WHEN r.text_length >= 0 THEN substr(r.record, r.text_at, r.text_length)
     ELSE coalesce(r.text, json_extract(substr(r.record, r.text_at, -r.text_length), '$')) END"""
 INDEXED = f"coalesce(r.search_text, {RECORD_TEXT} || coalesce(' ' || r.more_text, ''))"
