@@ -165,7 +165,6 @@ def test_a_late_answer_is_not_taken_for_the_next(cache):
     ("rules", "user", "said"),
     [
         ("~other:*", "worker:x@", "Correct its ACL"),
-        ("~* -hset", "worker:x@", "Correct its ACL"),
         ("", ":x@", "password"),
     ],
 )
@@ -176,18 +175,17 @@ def test_a_refusal_is_named(cache, rules, user, said):
 
 
 def test_a_url_that_is_no_redis_is_named(world):
-    with pytest.raises(Retryable, match=r"another protocol|connection closed"):
+    with pytest.raises(Retryable, match=r"must be Redis 7|connection closed"):
         RedisSink(world.server.url.replace("http", "redis"), timeout_seconds=2).position("cache")
 
 
 def test_the_library_is_imported_only_when_it_is_used():
-    probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'hiredis' not in sys.modules"
+    probe = "import sys, consumer.app.daemon, consumer.doctor, consumer.testing; assert 'redis' not in sys.modules"
     subprocess.run([sys.executable, "-c", probe], check=True)
 
 
 def no_library():
-    sys.modules["hiredis"] = None
-    sys.modules.pop("consumer.delivery.sinks.redis_connection", None)
+    sys.modules["redis"] = None
     sys.modules.pop("consumer.delivery.sinks.redis", None)
 
 

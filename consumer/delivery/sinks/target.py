@@ -14,7 +14,6 @@ from consumer.delivery.sinks.runner import Raised, Runner
 from consumer.delivery.target import POSITION_LIMIT, Alert, Message, OutOfStep, Refused, accepts
 from consumer.errors import Misconfigured, Retryable
 from consumer.model import Removal
-from consumer.net.network import Endpoint
 from consumer.store.log import Entry
 
 T = TypeVar("T")
@@ -37,7 +36,7 @@ class SinkTarget:
         if settings.sink:
             self._make: Callable[[], Sink] = import_sink(settings.sink, folder, settings.options)
         else:
-            self._make = partial(open_redis, settings.endpoint(), settings)
+            self._make = partial(open_redis, settings.endpoint().url, settings)
 
     def takes(self, message_type: str) -> bool:
         return self._settings.takes(message_type)
@@ -101,9 +100,14 @@ def report_to(sink: Sink, status: SinkStatus) -> None:
         report(status)
 
 
-def open_redis(endpoint: Endpoint, settings: SinkSettings) -> Sink:
+def open_redis(url: str, settings: SinkSettings) -> Sink:
     try:
         from consumer.delivery.sinks.redis import RedisSink
     except ImportError:
         raise Misconfigured("It needs the redis extra. In the project's folder, run: pip install '.[redis]'") from None
-    return RedisSink(endpoint.url, settings.prefix, timeout_seconds=settings.timeout_seconds, tls=endpoint.tls)
+    return RedisSink(
+        url,
+        settings.prefix,
+        timeout_seconds=settings.timeout_seconds,
+        files=(settings.ca_file, settings.client_cert_file, settings.client_key_file),
+    )
