@@ -65,6 +65,17 @@ def test_an_expired_record_leaves_the_view_at_once_and_the_table_after_a_read(wo
     assert stored_ids(world) == set()
 
 
+def test_a_worker_that_has_read_no_record_yet_expires_many_in_few_steps(world):
+    world.source.activate()
+    world.once()
+    yesterday = shift_clocks(world, -DAY)
+    world.source.write(4000, "creates", valid_until_millis=in_millis(-3600))
+    world.once(before=yesterday)
+    assert len(stored_ids(world)) == 4000
+    done = world.run("run", "--once", "--log-level", "debug", before=shift_clocks(world, 0))
+    assert stored_ids(world) == set() and 0 < len(done.logs("page")) < 20
+
+
 @pytest.mark.parametrize("move", ["update", "delete", "approve"])
 def test_derived_records_go_when_an_ancestor_moves(world, move):
     root, bystander = world.source.create("root"), world.source.create("bystander")

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from consumer import Mirror
+from consumer.errors import Misconfigured
 from consumer.sandbox.steamcall.stream import EventStream
 from tests.support import eventually
 from tests.support.world import STREAM
@@ -26,6 +28,16 @@ def test_each_event_is_applied_once_and_notices_are_learnt(world, way):
     assert bool(world.steam.count("/stream")) == (way == "sse")
     assert "consumer_pending_positions{" not in world.get("/metrics")[1]
     assert daemon.stop().code == 0
+
+
+def test_its_refreshes_are_read_and_not_searched(world):
+    world.once()
+    world.steam.write(3)
+    world.once()
+    with Mirror(world.destination.path) as mirror:
+        assert len(list(mirror.records(STREAM))) == 3
+        with pytest.raises(Misconfigured, match="no text to search"):
+            mirror.search(STREAM, "complete")
 
 
 @pytest.mark.parametrize("killed", [False, True])
