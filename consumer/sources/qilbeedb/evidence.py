@@ -39,6 +39,10 @@ def scanned(horizon: int) -> str:
     return f"{SCANNED} 0 {horizon} {BEFORE_SCAN} "
 
 
+def created(position: int, digest: str) -> str:
+    return f"{CREATED} 1 {position} {position} {digest[:DIGITS]}"
+
+
 def following(before: str | None, kind: str, revision: int, position: int, digest: str, at_millis: int) -> str:
     """The evidence after one more event. `before` is None for a record of which the mirror has no trace."""
     born = written = str(UNKNOWN if before == "" else BEFORE_SCAN)
@@ -57,7 +61,7 @@ def note_events(changes: Sequence[Change], end: int, stored: dict[str, str], not
     for position, change in enumerate(changes, end - len(changes) + 1):
         key, kind = change.record_id, KINDS.get(change.kind)
         if kind == CREATED:  # the common case
-            noted[key] = f"c 1 {position} {position} {change.id[:DIGITS]}"
+            noted[key] = created(position, change.id)
         elif kind:
             before = noted.get(key) or stored.get(key)
             noted[key] = following(before, kind, change.revision, position, change.id, change.at_millis)
