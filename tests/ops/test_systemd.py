@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 
+from tests.engine.support import Gate
 from tests.ops.support import following, hanging_handler, lose_history
 from tests.support import eventually
 
