@@ -31,6 +31,7 @@ def assert_nothing_is_left(folder, shown):
             os.kill(int(pid), 0)
 
 
+@pytest.mark.slow
 def test_it_tells_the_whole_story_with_figures_that_agree(demo, tmp_path):
     shown = " ".join(demo.communicate()[0].split())
     assert demo.returncode == 0, shown

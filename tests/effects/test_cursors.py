@@ -128,6 +128,7 @@ def test_a_drop_everywhere_needs_no_source(world, add_hook, gone):
 
 
 @pytest.mark.both
+@pytest.mark.slow
 def test_a_dead_receiver_costs_no_disk_and_holds_up_nothing(world, add_hook):
     dead, alive, record_id = add_hook("dead"), add_hook("alive"), world.source.create()
     dead.fail()
@@ -150,7 +151,7 @@ def test_a_message_that_is_too_large_is_halved_at_once_and_follows_a_lower_limit
     hook = add_hook()
     hook.before = lambda message: Outgoing(413) if len(json.dumps(message)) > 20_000 else None
     loaded(world, 200)
-    assert hook.equals(world.source) and len(hook.puts()) == 200
+    assert hook.equals(world.source) and len(hook.puts()) == 200 and len(hook.requests) > len(hook.messages)
     hook.fail()
     world.source.write(10, "creates")
     daemon = world.start()

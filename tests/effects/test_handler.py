@@ -11,6 +11,7 @@ from tests.support import eventually
 
 
 @pytest.mark.both
+@pytest.mark.slow
 def test_under_repeated_kills_every_event_is_counted_once(following):
     world, chance = following, random.Random(5)
     use_handler(world, COUNTING)

@@ -18,6 +18,7 @@ RECONCILE = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
 
 @pytest.mark.both
 @pytest.mark.parametrize("rule", [Cache, FiveSteps])
+@pytest.mark.slow
 def test_through_failures_kills_a_restore_and_a_reconcile_it_equals_the_server(world, add_hook, rule):
     hook, chance = add_hook(rule=rule, message_bytes_max=20_000), random.Random(3)
     hook.after = lambda message: Outgoing(503) if len(hook.messages) in (4, 6) else None

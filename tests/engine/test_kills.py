@@ -19,6 +19,7 @@ def rows_match_the_witness(world):
 
 
 @pytest.mark.parametrize("rounds", [8, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
+@pytest.mark.slow
 def test_kills_lose_nothing_and_the_checkpoint_never_passes_the_mirror(world, rounds):
     chance, done = random.Random(1), threading.Event()
     world.source.write(2000, "mixed")

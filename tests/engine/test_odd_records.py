@@ -33,6 +33,7 @@ def write_each(world):
 
 
 @pytest.mark.both
+@pytest.mark.slow
 def test_odd_records_are_stored_as_sent_and_every_command_takes_them(world):
     ids = write_each(world)
     loaded(world)

@@ -92,6 +92,7 @@ def test_records_as_large_as_the_server_allows_are_within_the_limits(world):
     assert world.mirror() == world.source.visible()
 
 
+@pytest.mark.slow
 def test_a_record_nested_a_million_deep_is_stored(world):
     world.source.create("deep", data=msgspec.Raw(b"[" * 10**6 + b"]" * 10**6))
     world.once(before=capped)

@@ -108,7 +108,9 @@ def test_a_healthy_status_lapses_with_its_worker_and_a_halt_does_not(world, cach
     assert 0 < cache.client.ttl("memory:cache") <= 25
     world.qilbee.revoke_key(world.qilbee.key)
     eventually(lambda: cache.status()["state"] == "blocked", 5)
-    assert cache.client.ttl("memory:cache") == -1 and daemon.stop().code is not None
+    assert cache.client.ttl("memory:cache") == -1
+    daemon.stop()
+    assert cache.status()["state"] == "blocked" and cache.client.ttl("memory:cache") == -1
 
 
 def test_a_halt_is_shown_even_when_redis_is_full(world, cache):

@@ -2,9 +2,11 @@
 
 import gc
 import pkgutil
+import ssl
 import sys
 from importlib import import_module
 
+import httpx
 from pydantic import BaseModel
 
 import consumer
@@ -28,4 +30,5 @@ for name in LIBRARIES + ours + SUPPORT:
 for name in UNWANTED:
     del sys.modules[name]
 build(BaseModel)
+ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), httpx.URL("http://127.0.0.1:1/")  # the first of each is slow
 gc.freeze()  # or each child's collector would touch, and so copy, every page
