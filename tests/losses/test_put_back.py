@@ -317,6 +317,21 @@ def test_a_second_restore_to_an_older_backup_before_any_put_back(world):
     assert (counts(put_back(world)), texts(world)) == ([1, 1, 0, 0], before)
 
 
+@pytest.mark.parametrize("written_since", [False, True])
+def test_a_scope_that_is_newer_than_the_backup_comes_back_whole(world, written_since):
+    source, backup = world.source, world.qilbee.backup()
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    source.update(updated := source.create(), "updated")
+    source.derive([updated], "derived")
+    source.create("expires", valid_until_millis=2**50)
+    world.once()
+    world.restore(backup)
+    source.create("since") if written_since else source.activate()
+    assert reconcile(world)["causes"]["lost_create"] == 3
+    assert put_back(world)["left_alone"] == []
+    assert texts(world) == ["derived", "expires", *["since"] * written_since, "updated"]
+
+
 def test_a_private_scope_needs_its_own_subject(world):
     world.stream["scope"]["visibility"], world.source = "private", world.qilbee.partition(visibility="private")
     with lost(world):

@@ -33,6 +33,7 @@ class Fork(Struct, frozen=True):
     parted: int
     applied: int
     restored: bool  # False: the server still holds all that the mirror has seen
+    anew: bool = False  # the backup had no journal for the scope, and the server has begun another
 
 
 class Surviving(NamedTuple):
@@ -135,7 +136,7 @@ def never_existed(ours: Record, evidence: Evidence | None, seen: Surviving, fork
     """For a record that the server neither lists nor names: it may only be hidden."""
     if evidence and evidence.born > BEFORE_SCAN:
         return not born_before(evidence, fork)
-    if ours.revision == 1 and not hides_silently(ours, seen):
+    if fork.anew or (ours.revision == 1 and not hides_silently(ours, seen)):
         return True
     # Only a record that is older than the journal can exist without an event.
     return fork.whole and seen.first_at_millis is not None and (ours.created_at_millis or 0) >= seen.first_at_millis

@@ -82,7 +82,9 @@ class FeedSurvey(Survey):
         last = self._events.last(record_id)
         if last is None or last.kind == evidence.OTHER or (theirs and theirs.revision != last.revision):
             return evidence.scanned(self._events.end.sequence)
-        return evidence.following(None, last.kind, last.revision, last.position, last.digest, last.at_millis)
+        first = self._events.at_revision(record_id, 1)  # the restore to come may go back to before it
+        before = evidence.created(first.position, first.digest) if first else None
+        return evidence.following(before, last.kind, last.revision, last.position, last.digest, last.at_millis)
 
     def is_stale(self, record_id: str, evidence_text: str, /) -> bool:
         known = evidence.decode(evidence_text)
@@ -110,7 +112,9 @@ class FeedSurvey(Survey):
             start = self._cursors[count - 1] if count else seen.baseline or tip
             gone = [*self._cursors[count:], horizon, *([stored.shared] if stored else [])]
             parted = min(cursor.sequence for cursor in gone)
-            fork, self._searching = Fork(start, not count, start, parted, applied.sequence, restored=True), tip
+            anew = start.journal_id != applied.journal_id
+            fork = Fork(start, not count, start, parted, applied.sequence, restored=True, anew=anew)
+            self._searching = tip
         self._fork, self._events, self._begun = fork, Events(self._client, fork.start), True
 
     async def _narrow(self, tip: Cursor, traces: Traces) -> bool:
