@@ -93,6 +93,10 @@ class Descriptor(ABC, Generic[Settings, Opened]):
         """`Record.metadata_json` of a stored record, for a migration."""
         return "{}"
 
+    def sources_of(self, text: str) -> list[str]:
+        """The ids that a stored record is derived from, for a migration."""
+        return []
+
     def journal(self, settings: Settings, network: Network, key: Key | None) -> Journal | None:
         return None
 

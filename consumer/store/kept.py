@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from consumer.losses import CAUSES, RESTORED_FROM, Loss, Write
 from consumer.model import Change, Record
+from consumer.store import lineage
 from consumer.store.database import Sql, u64
 from consumer.store.streams import as_json
 
@@ -170,6 +171,7 @@ def finish(sql: Sql, stream_id: int, row: Kept, write: Write) -> None:
         WHERE {ONE_PENDING}""",
         [write.record_id, u64(write.revision), stream_id, row.id, row.record_id],
     )
+    lineage.note_copy(sql, stream_id, row.record_id, write.record_id or row.record_id)
 
 
 def has_writes(sql: Sql, stream_id: int) -> bool:
@@ -178,11 +180,20 @@ def has_writes(sql: Sql, stream_id: int) -> bool:
 
 
 def erase_deleted(sql: Sql, stream_id: int, ids: Collection[str]) -> None:
-    """Whatever is kept of these records, or of those that they were put back for."""
+    """Whatever is kept of these records, of those that they were put back for, and of all that derives from either."""
     if ids and sql.rows("SELECT 1 FROM witness_displaced WHERE stream_id = ? LIMIT 1", [stream_id]):
         sql.run("DELETE FROM witness_displaced WHERE stream_id = ? AND record_id = ANY(?)", [stream_id, [*ids]])
         for row in select_any(sql, stream_id, "writes IS NOT NULL AND new_id", ids):
-            finish(sql, stream_id, row, [write for write in row.writes if write.record_id][-1])
+            finish(sql, stream_id, row, last_answered(row))
+        for ended in lineage.take_descendants(sql, stream_id, ids):
+            text = "record IS NOT NULL AND record_id"  # a lost delete has none, and must still be made again
+            for row in select_any(sql, stream_id, f"new_id IS NOT NULL AND {text}", ended):
+                finish(sql, stream_id, row, last_answered(row))
+            sql.run(f"DELETE FROM witness_displaced WHERE stream_id = ? AND {text} = ANY(?)", [stream_id, ended])
+
+
+def last_answered(row: Kept) -> Write:
+    return [write for write in row.writes if write.record_id][-1]
 
 
 def erase_applied(sql: Sql, stream_id: int, puts: Sequence[Record], changes: Sequence[Change]) -> None:

@@ -2,8 +2,9 @@
 
 import pytest
 
+from consumer.base.text import timestamp
 from tests.commands.support import APPLY, steamcall_stream
-from tests.losses.support import causes, kept, lost, reconcile, stored_text
+from tests.losses.support import causes, kept, lost, put_back, reconcile, stored_text
 from tests.support.world import STREAM
 
 
@@ -70,6 +71,18 @@ def test_a_restore_to_before_the_first_load(world):
     assert causes(world) == {updated: "lost_update", created: "lost_create"}
 
 
+def test_a_second_restore_to_before_a_record_that_only_a_reconcile_saw(world):
+    world.source.create()
+    with lost(world):
+        first = world.source.create()
+    backup = world.qilbee.backup()
+    world.source.update(second := world.source.create())
+    reconcile(world)
+    world.restore(backup)
+    reconcile(world, "INC-2")
+    assert causes(world) == {first: "lost_create", second: "lost_create"}
+
+
 @pytest.mark.both
 def test_a_mirror_that_went_back_has_lost_nothing(world):
     ids = world.source.write(3, "creates")
@@ -95,6 +108,44 @@ def test_a_delete_while_halted_erases_what_an_earlier_reconcile_kept(world):
     world.source.delete(record_id)
     reconcile(world, "INC-2")
     assert "jane roe" not in stored_text(world)
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("halted", [True, False])
+def test_a_delete_erases_the_kept_rows_that_derive_from_it(world, halted):
+    source = world.source
+    erased, other = source.create(), source.create()
+    surviving = [source.derive([erased]) for _ in range(8)]
+    source.derive([source.create()])
+    with lost(world):
+        for key in (erased, *surviving):
+            source.derive([source.derive([key, other], "jane roe")], "jane roe")
+        stays = source.derive([other])
+    source.update(erased)  # so the mirror loses the rows that link the generations
+    if not halted:
+        reconcile(world)
+        assert len(kept(world)) == 19
+    source.delete(erased)
+    reconcile(world) if halted else world.once()
+    assert list(kept(world)) == [stays] and "jane roe" not in stored_text(world)
+    assert world.rows("SELECT record_id, source_id FROM witness_lineage") == [(stays, other)]
+
+
+@pytest.mark.both
+def test_deleting_a_copy_erases_the_kept_rows_that_derive_from_its_original(world):
+    source = world.source
+    with lost(world):
+        original = source.create()
+        later = world.qilbee.now_millis() + 1000
+        world.qilbee.clock = lambda: later / 1000
+        source.derive([original], "jane roe")
+    reconcile(world)
+    put_back(world, "--before", timestamp(later))
+    world.once()
+    assert "jane roe" in stored_text(world)
+    source.delete(copy := kept(world)[original]["new_record_id"])
+    world.once()
+    assert {key: row["new_record_id"] for key, row in kept(world).items()} == {original: copy}
 
 
 def test_a_source_with_no_evidence_keeps_every_row_as_unknown(world):

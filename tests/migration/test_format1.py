@@ -212,3 +212,16 @@ def test_grants_are_kept_and_reach_the_new_views_and_the_reader(world):
         assert mirror.search("waiting", "zebra") and list(mirror.records("waiting"))
         assert mirror.streams() and mirror.search("wait*", "zebra") and list(mirror.changes("waiting"))
         assert all(mirror.status(name).name == name for name in QILBEE)
+
+
+@pytest.mark.both
+def test_a_derived_row_that_the_old_build_kept_is_linked_to_its_source(world):
+    [(stream_id, text, source_id)] = world.rows(
+        """SELECT r.stream_id, r.record, l.source_id FROM witness_links l JOIN witness_records r
+        USING (stream_id, record_id) JOIN witness_streams s ON s.id = r.stream_id WHERE s.halted IS NULL LIMIT 1"""
+    )
+    world.destination.rows(
+        "INSERT INTO witness_displaced VALUES (9999, ?, 'lost', 1, 0, 'removed', ?)", [stream_id, text]
+    )
+    migrate(world)
+    assert (source_id,) in world.rows("SELECT source_id FROM witness_lineage WHERE record_id = 'lost'")

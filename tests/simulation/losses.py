@@ -27,6 +27,14 @@ def is_deleted(store, record_id):
     return bool(store and record_id in store.records and store.records[record_id].deleted)
 
 
+def with_descendants(ids, stores):
+    """By any of these histories."""
+    links = {(key, it.record_id) for store in stores for key, record in store.records.items() for it in record.sources}
+    while more := {key for key, source in links if source in ids} - ids:
+        ids = ids | more
+    return ids
+
+
 class Losses:
     """A reconcile that a restore overtakes may have judged by any of the histories since it began."""
 
@@ -52,8 +60,9 @@ class Losses:
             assert not (text and has_version(store, json.loads(text))), f"{record_id} is a {cause}, yet it survived"
 
     def ever_deleted(self):
-        stores = filter(None, [store_of(self._world.qilbee.state), *self._earlier])
-        return {key for store in stores for key in store.records if is_deleted(store, key)}
+        """With all that derives from those."""
+        stores = [*filter(None, [store_of(self._world.qilbee.state), *self._earlier])]
+        return with_descendants({key for store in stores for key in store.records if is_deleted(store, key)}, stores)
 
     def _histories(self):
         disk, count = self._began

@@ -10,7 +10,7 @@ from consumer.base.secrets import Key
 from consumer.engine.jobs.put_back import put_back
 from consumer.engine.jobs.put_back_tasks import Choice
 from consumer.errors import Halt
-from tests.simulation.losses import store_of
+from tests.simulation.losses import store_of, with_descendants
 from tests.simulation.qilbee_world import QilbeeWorld
 
 
@@ -138,10 +138,11 @@ class PutBackWorld(QilbeeWorld):
             store_of(self.qilbee.state).records,
             self.disk.rows("SELECT record_id, cause FROM witness_displaced"),
         )
-        expected = {}
+        expected, deleted = {}, {key for key in now if now[key].deleted}
+        erased = deleted | (with_descendants(deleted, [lost]) & self._before.keys())
         for key, ours in lost.records.items():
             then = self._fork.records.get(key)
-            if ours == then or (key in now and now[key].deleted):
+            if ours == then or key in erased:
                 continue
             if key in self._before and not then:
                 expected[key] = {"lost_create"}

@@ -18,7 +18,7 @@ from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
 from consumer.losses import CAUSES
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
-from consumer.store import history, kept, notes
+from consumer.store import history, kept, lineage, notes
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
@@ -109,6 +109,7 @@ def begin(evidence: str, found: Halt | None, source_millis: int, transaction: Tr
         if forgetful and now.scan.command is None:  # the destination was restored to the middle of one
             transaction.update_scan(full=True)
         return
+    lineage.copy_links(transaction.sql, transaction.records.stream_id)
     full = forgetful or now.halt.reason in FORGETFUL_HALTS
     # A destination that was lost or restored has forgotten its epochs, but the source's clock has moved on.
     epoch = max(now.epoch + 1, source_millis if full else 0)
@@ -136,6 +137,7 @@ async def repair(stream: Stream, judge: Judge) -> None:
     def finish(transaction: Transaction) -> None:
         transaction.apply(Step(gaps=gaps))
         notes.forget_reminders(transaction.sql, stream.id)
+        lineage.trim(transaction.sql, stream.id)
         transaction.records.clear("witness_trail")
         transaction.update(receipt=receipt, epoch=scanning.epoch, halt=None)
         end_scan(stream, transaction)

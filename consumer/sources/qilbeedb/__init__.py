@@ -87,6 +87,11 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
 
         return parse(text).metadata_json
 
+    def sources_of(self, text: str) -> list[str]:
+        from consumer.sources.qilbeedb.wire import parse
+
+        return [key for key, _ in parse(text).sources]
+
     def journal(self, settings: QilbeeStream, network: Network, key: Key | None) -> Journal:
         from consumer.sources.qilbeedb.journal import ScopeJournal
 

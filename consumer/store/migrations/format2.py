@@ -2,6 +2,7 @@
 
 import time
 
+from consumer.store import lineage
 from consumer.store.columns import jsonb_safe
 from consumer.store.database import POSITION, POSITION_BITS, Sql
 from consumer.store.migrations import format1, outbox1
@@ -44,6 +45,13 @@ NEW_TABLES = (
         "stream_id int, record_id name, name name, answer text",
         key=("stream_id", "record_id", "name"),
     ),
+    Table(
+        "witness_lineage",
+        "stream_id int, record_id name, source_id name",
+        key=("stream_id", "record_id", "source_id"),
+        indexes=("by_source (stream_id, source_id, record_id)",),
+        clustered=True,
+    ),
     Table("witness_members", "name name, scope text, dropped int, returns int", key=("name",)),
     Table("witness_views", "name name, definition text", key=("name",)),
 )
@@ -75,6 +83,7 @@ def apply(editor: Editor, note: Note) -> None:
     for new in NEW_TABLES:
         create(editor, new)
     sql.run("INSERT INTO witness_notes (stream_id, record_id, due, note) SELECT * FROM witness_unsettled")
+    note_lineage(sql)
     existing = editor.names()
     sql.insert("witness_views", ("name",), [(name,) for name in format1.VIEWS if name in existing])
     editor.rename_table(RECORDS.name, OLD_RECORDS)
@@ -135,3 +144,22 @@ def note_metadata(sql: Sql, after: int, through: int) -> None:
         rows = [(key, jsonb_safe(parsers[source](text))) for key, source, text in found]
         sql.insert("witness_metadata_1", ("id", "metadata"), rows)
         after = found[-1][0]
+
+
+def note_lineage(sql: Sql) -> None:
+    """Of the rows that an earlier reconcile kept, and of their ancestors that the mirror has."""
+    from consumer.sources import registry  # a reader needs no source
+
+    query = """SELECT d.id, d.stream_id, d.record_id, s.source, d.record FROM witness_displaced d
+        CROSS JOIN witness_streams s WHERE s.id = d.stream_id AND d.record IS NOT NULL AND d.id > ?
+        ORDER BY d.id LIMIT 500"""
+    after, streams = 0, set()
+    while found := sql.rows(query, [after]):
+        for _, stream_id, record_id, source, text in found:
+            for cited in registry.descriptor(source).sources_of(text):
+                sql.run(f"{lineage.INSERT} VALUES (?, ?, ?) ON CONFLICT DO NOTHING", [stream_id, record_id, cited])
+                streams.add(stream_id)
+        after = found[-1][0]
+    for stream_id in streams:
+        lineage.copy_links(sql, stream_id)
+        lineage.trim(sql, stream_id)
