@@ -94,10 +94,14 @@ class PutBackWorld(QilbeeWorld):
             self._raise_failure()
 
     async def _quietly(self, condition):
+        def supervised():
+            """A worker that is starting may yet exit, from a fault that came before the calm."""
+            if not self._running(self.workers):
+                self.start_worker()
+            return condition()
+
         self.calm()
-        if not self._running(self.workers):
-            self.start_worker()
-        await self._until(condition, "stuck")
+        await self._until(supervised, "stuck")
         self.faulty = True
 
     def _in_step_or_halted(self):
