@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -174,7 +175,26 @@ class Config(BaseSettings):
         for name, target in self.targets.items():
             if unknown := [it for it in target.streams or () if not globs.could_match(it, self.streams, self.groups)]:
                 raise ValueError(f"{self.kind_of(name)}s.{name}.streams names {min(unknown)!r}, which is no stream")
+        keyspaces = {name: keyspace for name, sink in self.sinks.items() if (keyspace := sink.keyspace())}
+        for one, other in combinations(keyspaces, 2):
+            if keyspaces[one] == keyspaces[other] and (shared := self._taken_by_both(one, other)):
+                raise ValueError(
+                    f"sinks {one} and {other} would both write {shared} to the same keys of one Redis. "
+                    "Remove one of them, or give it another prefix or other streams"
+                )
         return self
+
+    def _taken_by_both(self, one: str, other: str) -> str | None:
+        """A stream, or a group, that these two sinks share."""
+        for name in self.streams:
+            if {one, other} <= self.targets_of(name).keys():
+                return name
+        ours, theirs = (("*",) if (it := self.sinks[name].streams) is None else it for name in (one, other))
+        for group in self.groups:
+            members = [it for it in ours if globs.overlap(it, f"{group}.*")]
+            if any(globs.overlap(a, b) and globs.overlap(b, f"{group}.*") for a in members for b in theirs):
+                return f"members of {group}"
+        return None
 
     @property
     def folder(self) -> Path:

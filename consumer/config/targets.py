@@ -75,6 +75,17 @@ class SinkSettings(Section):
             raise Misconfigured(f"The URL in {self.url_file} {mistake}.")
         return Endpoint(url, TlsFiles.read(self.ca_file, self.client_cert_file, self.client_key_file))
 
+    def keyspace(self) -> object:
+        """Equal for two sinks that would write a stream to the same keys of one Redis, whoever they log in as."""
+        try:
+            url = read_secret("sink's URL", self.url_file) if self.url_file else self.url
+        except Misconfigured:  # most commands need no sink, and the others say so
+            url = None
+        if url is None or self._mistake_in(url):
+            return self.url_file and (self.url_file, self.prefix)
+        parts = urlsplit(url)
+        return parts.hostname, parts.port or 6379, int(parts.path[1:] or 0), self.prefix
+
     def _mistake_in(self, url: str) -> str | None:
         try:
             valid: object = re.fullmatch(r"rediss?://[^/?#\s]+(/\d{0,5})?", url) and urlsplit(url).port != 0

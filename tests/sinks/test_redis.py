@@ -330,3 +330,25 @@ def test_a_webhook_cannot_have_its_name(world):
     world.config["sinks"] = {"twin": {"sink": "a:B"}}
     world.config["webhooks"] = {"twin": {"url": world.server.url, "secret_file": "secret"}}
     assert "both a webhook and a sink" in world.once(code=2).err
+
+
+@pytest.mark.parametrize(
+    ("streams", "other", "shared"),
+    [
+        (None, {}, "cache"),
+        (None, {"url": "redis://me:hunter2@127.0.0.1:6379/0", "streams": ["c*"]}, "cache"),
+        (None, {"url": None, "url_file": "redis.url"}, "cache"),
+        (["team.shop.*"], {"streams": ["team.*.clerk-[12]"]}, "members of team"),
+        (["team.shop.*"], {"streams": ["cache", "team.bar.*"]}, None),
+        (["team.*-[12]"], {"streams": ["team.*-[34]"]}, None),
+        (None, {"prefix": "other"}, None),
+        (None, {"url": "redis://127.0.0.1/1"}, None),
+    ],
+)
+def test_two_sinks_cannot_have_the_same_keys(world, streams, other, shared):
+    (world.folder / "redis.url").write_text(url := "redis://127.0.0.1")
+    group = {name: value for name, value in world.stream.items() if name != "scope"}
+    world.config["groups"] = {"team": group | {"scopes": {"project_id": "*", "agent_id": "*"}}}
+    world.config["sinks"] = {"one": {"url": url, "streams": streams}, "two": {"url": url} | other}
+    said = world.run("status", code=2 if shared else 0).err
+    assert (f"sinks one and two would both write {shared} to" in said) == bool(shared) and "hunter2" not in said
