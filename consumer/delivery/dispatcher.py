@@ -81,7 +81,7 @@ class Dispatcher:
 
     async def register(self) -> None:
         """Gives each new target its cursor. Call it before the streams start, or it may miss their first notice."""
-        wanted = [Wanted(*route, it.takes(RECORDS), it.from_now) for route, it in self.targets.items()]
+        wanted = [Wanted(*route, it.takes(RECORDS), it.from_now, it.kind) for route, it in self.targets.items()]
         if wanted:
             await self._destination.write(lambda sql: cursors.register(sql, wanted, self._destination.now_millis()))
 

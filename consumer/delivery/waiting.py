@@ -114,7 +114,7 @@ def obstacles(sql: Sql, config: Config) -> list[dict[str, Any]]:
         {
             "stream": it.stream.name,
             "webhook": it.name,
-            "kind": config.kind_of(it.name),
+            "kind": it.kind,
             "state": state,
             "reason": reason,
         }

@@ -77,6 +77,7 @@ class Cursor(NamedTuple):
     alerts_waiting: bool
     repairs_waiting: bool
     refusal: Refusal | None
+    kind: str  # webhook or sink, for when it has left the config
 
     @property
     def notices(self) -> bool:
@@ -95,17 +96,19 @@ decode_state = msgspec.json.Decoder(State).decode
 def find(sql: Sql, streams: Collection[str] | None = None, *, behind: bool = False) -> list[Cursor]:
     """Of these streams or of all, dropped ones too. With `behind`, only those that fail or may have work."""
     found = sql.rows(
-        f"""SELECT s.name, c.name, c.id, c.lease, c.version, c.state, {ALERTS}, {REPAIRS}
+        f"""SELECT s.name, c.name, c.id, c.lease, c.version, c.state, {ALERTS}, {REPAIRS}, coalesce(c.kind, 'webhook')
         FROM witness_streams s JOIN witness_cursors c ON c.stream_id = s.id
         WHERE {BEHIND if behind else "true"} {"" if streams is None else "AND s.name = ANY(?)"}""",
         [] if streams is None else [sorted(streams)],
     )
     rows = every(sql, 0, "WHERE name = ANY(?)", [sorted({row[0] for row in found})], dropped=True) if found else {}
-    cursors = []
-    for stream, name, number, lease, version, text, alerts, repairs in sorted(it for it in found if it[0] in rows):
+    cursors, found = [], sorted(it for it in found if it[0] in rows)
+    for stream, name, number, lease, version, text, alerts, repairs, kind in sorted(
+        it for it in found if it[0] in rows
+    ):
         row, state, lock = rows[stream], decode_state(text), Lock(-number, lease)
         refusal = refusal_of(sql, row.id, name) if state.retry.refused else None
-        cursors.append(Cursor(row, name, lock, version, state, bool(alerts), bool(repairs), refusal))
+        cursors.append(Cursor(row, name, lock, version, state, bool(alerts), bool(repairs), refusal, kind))
     return cursors
 
 
@@ -118,12 +121,13 @@ class Wanted(NamedTuple):
     name: str
     takes_records: bool
     from_now: bool
+    kind: str = "webhook"
 
 
 def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
     """Adds the cursors that are new. One that takes records for the first time gets the whole mirror."""
     known, rows = {(it.stream.name, it.name): it for it in find(sql)}, every(sql, 0)
-    for stream, name, takes_records, from_now in (it for it in wanted if it.stream in rows):
+    for stream, name, takes_records, from_now, kind in (it for it in wanted if it.stream in rows):
         cursor, row = known.get((stream, name)), rows[stream]
         state = cursor.state if cursor else at_end(sql, row, State(Point(None)), discarded=False)
         if takes_records and state.point.position is None:
@@ -133,12 +137,14 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
             )
         if cursor is None:
             sql.run(
-                f"""INSERT INTO witness_cursors (stream_id, name, lease, version, {", ".join(STORED)})
-                VALUES (?, ?, 0, 0, ?, ?, ?, ?, ?) ON CONFLICT (stream_id, name) DO NOTHING""",
-                [row.id, name, *stored(state)],
+                f"""INSERT INTO witness_cursors (stream_id, name, kind, lease, version, {", ".join(STORED)})
+                VALUES (?, ?, ?, 0, 0, ?, ?, ?, ?, ?) ON CONFLICT (stream_id, name) DO NOTHING""",
+                [row.id, name, kind, *stored(state)],
             )
         elif state != cursor.state:
             change(sql, cursor, state)
+        if cursor and cursor.kind != kind:
+            sql.run("UPDATE witness_cursors SET kind = ? WHERE id = ?", [kind, -cursor.lock.number])
 
 
 def missing(sql: Sql, routes: Collection[tuple[str, str]]) -> bool:

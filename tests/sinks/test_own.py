@@ -157,3 +157,11 @@ def test_the_qdrant_example_passes_the_check_and_keeps_a_collection_in_step(worl
     assert {put.record_id: put.json for put in sink.contents("cache")} == world.source.visible()
     assert sink.client.query_points("memories", [4, 1], using="text").points[0].payload["record_id"] == tea
     sink.client.close()
+
+
+def test_one_that_has_left_the_config_is_still_called_a_sink(world, own):
+    loaded(world, 1)
+    del world.config["sinks"]
+    world.source.create()
+    world.once()
+    assert "cache: sink file is unconfigured" in world.run("status").out

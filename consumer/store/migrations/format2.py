@@ -37,7 +37,7 @@ NEW_TABLES = (
     Table(
         "witness_cursors",
         """id serial, stream_id int, name name, lease int, version int, position int, alerts int, repairs int,
-        in_full int, state text""",
+        in_full int, state text, kind text""",
         indexes=("UNIQUE by_name (stream_id, name)",),
     ),
     Table(
