@@ -8,7 +8,7 @@ from consumer.app.members import load
 from consumer.base.globs import is_glob
 from consumer.cli import many
 from consumer.cli.erasure import show_text_option
-from consumer.cli.jobs import NotApplicable, network_on, on_stream
+from consumer.cli.jobs import NotApplicable, network_on, on_stream, require_begun
 from consumer.cli.options import config_option, json_option, stream_argument
 from consumer.cli.output import print_json, say
 from consumer.cli.selection import selected
@@ -38,6 +38,8 @@ def backfill(name: str, to: str, restart: bool, path: Path, as_json: bool) -> No
 
     async def job(stream: Stream) -> dict[str, Any]:
         require_known(config, stream.name, to)
+        if is_glob(name):
+            require_begun(await stream.stored(), "send")
         if to in config.targets:
             network = network_on(stream.destination.runtime)
             target = network.shared(to, partial(target_of, config, to, network))

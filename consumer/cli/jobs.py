@@ -36,6 +36,15 @@ class NotApplicable(Misconfigured):
     """The command means nothing for this stream, so a glob passes over it."""
 
 
+class NeverLoaded(NotApplicable):
+    """Such as a group's member that nobody has written to. A glob says that it passed over it."""
+
+
+def require_begun(row: StreamRow, action: str) -> None:
+    if not (row.progress.witness or row.progress.halt):
+        raise NeverLoaded(f"{row.name} has never loaded, so there is nothing to {action}. See `consumer status`.")
+
+
 @contextlib.contextmanager
 def explained(name: str) -> Iterator[None]:
     """Every failure leaves with the next step for the stream of that name."""

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from consumer.app import assembly
 from consumer.base.runtime import Threads
-from consumer.cli.jobs import NotApplicable, explained, network_on, run_job
+from consumer.base.text import listed
+from consumer.cli.jobs import NeverLoaded, NotApplicable, explained, network_on, run_job
 from consumer.cli.output import print_error, print_json, print_table, progress_bar, say
 from consumer.cli.selection import bulk_step
 from consumer.config import Config
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
     names: Sequence[str]
     done: dict[str, Result]
     failed: dict[str, ConsumerError]
+    never_loaded: Sequence[str] = ()
 
     def total(self, key: str) -> int:
         return sum(result[key] for result in self.done.values())
@@ -70,7 +72,8 @@ def for_each(names: Sequence[str], job: Callable[[Network, str], Awaitable[Resul
     failed = {name: error for name, error in outcome.failed.items() if not isinstance(error, NotApplicable)}
     if not (outcome.done or failed):
         raise outcome.failed[names[0]]
-    return Outcome([name for name in names if name in outcome.done or name in failed], outcome.done, failed)
+    unloaded = [name for name in names if isinstance(outcome.failed.get(name), NeverLoaded)]
+    return Outcome([name for name in names if name in outcome.done or name in failed], outcome.done, failed, unloaded)
 
 
 def destination_on(network: Network, database: Database) -> Destination:
@@ -110,9 +113,10 @@ def report(
     code: int = 0,
 ) -> NoReturn:
     """Exits with the worst of `code` and the failures' codes."""
-    names, done, failed = outcome
+    names, done, failed, unloaded = outcome
     if as_json:
-        print_json({"streams": [done.get(it) or {"stream": it, "error": failed[it].message} for it in names]})
+        more = {"never_loaded": unloaded} if unloaded else {}
+        print_json({"streams": [done.get(it) or {"stream": it, "error": failed[it].message} for it in names], **more})
     else:
         rows = [
             [name, *(column(done[name]) for column in columns.values()), ""]
@@ -123,7 +127,7 @@ def report(
         headers = ["stream", *columns, "failed" if failed else ""]
         print_table(headers, rows, ["red" if name in failed else None for name in names])
         say()
-        say(total)
+        say(total + (f" Passed over {len(unloaded):,} that never loaded: {listed(unloaded)}." if unloaded else ""))
         if step:
             say(f"Next: {step}.")
     errors = sorted(failed.items(), key=lambda it: (EXIT_CODES.index(it[1].exit_code), it[0]))

@@ -12,7 +12,7 @@ from consumer.base.globs import is_glob
 from consumer.base.secrets import Key
 from consumer.base.text import timestamp
 from consumer.cli import many
-from consumer.cli.jobs import NotApplicable, network_on, on_stream
+from consumer.cli.jobs import NotApplicable, network_on, on_stream, require_begun
 from consumer.cli.options import config_option, json_option, key_options, moment, stream_argument
 from consumer.cli.output import print_error, print_json, print_table, say
 from consumer.cli.selection import command, selected
@@ -40,7 +40,8 @@ REASONS: Mapping[Why, str] = {
     "changed": "the record has been changed or deleted since the reconcile",
     "expired": "it has expired",
     "source_changed": "its sources are not what it cited",
-    "ends_derived": "the write would end a derived record that may be newer than the restore",
+    "ends_derived": "the write would end a derived record that may be newer than the restore. "
+    "If that record may go, delete it and run this again",
     "hidden": "the record is hidden, and only a key with memory_review can learn its revision",
     "already_sent": "an earlier put-back has already written it",
     "too_large": "its command is over the server's limit of 64 KiB",
@@ -102,9 +103,7 @@ async def plan_or_apply(config: Config, choice: Choice, key: Key | None, stream:
             f"Nothing can be written back to {stream.source.kind}, the source of {name}. "
             f"Read the kept rows with `consumer history {name} --export lost.jsonl`."
         )
-    progress = (await stream.stored()).progress
-    if not (progress.witness or progress.halt):  # such as a group's member that nobody has written to
-        raise NotApplicable(f"{name} has never loaded, so there is nothing to put back. See `consumer status`.")
+    require_begun(await stream.stored(), "put back")
     result = await engine.put_back(stream, writer, choice, apply=key is not None)
     empty = {} if result["reasons"] else {"left_alone": iter(())}  # frees its temporary database
     return {"stream": name, "applied": key is not None, **result, **empty}

@@ -6,12 +6,13 @@ from consumer.app import assembly
 from consumer.base.globs import is_glob
 from consumer.base.text import listed
 from consumer.cli import many
-from consumer.cli.jobs import NotApplicable, open_destination, run_job
+from consumer.cli.jobs import NotApplicable, open_destination, require_begun, run_job
 from consumer.cli.output import print_json, say
 from consumer.cli.selection import command, selected
 from consumer.config import Config
 from consumer.delivery.sinks import verify
 from consumer.delivery.sinks.target import SinkTarget
+from consumer.engine.handle import StreamHandle
 from consumer.net.network import Network
 
 MEANINGS = {"missing": "only in the mirror", "changed": "with other content or expiry", "extra": "only in the sink"}
@@ -26,8 +27,11 @@ def verify_sink(config: Config, name: str, sink: str, as_json: bool) -> int:
 
         async def job(network: Network, stream: str) -> dict[str, Any]:
             require_sink(config, stream, sink)
+            destination = many.destination_on(network, database)
+            if is_glob(name):
+                require_begun(await StreamHandle(destination, stream).stored(), "compare")
             target = network.shared(sink, lambda: SinkTarget(sink, config.sinks[sink], config.folder, network.runtime))
-            drifts[stream] = await verify.verify_sink(many.destination_on(network, database), stream, target)
+            drifts[stream] = await verify.verify_sink(destination, stream, target)
             return {"stream": stream, "sink": sink, **drifts[stream].as_json()}
 
         drifts: dict[str, verify.Drift] = {}

@@ -55,7 +55,8 @@ def test_each_command_of_a_repair_names_the_next(world):
     assert [it["pruned"] for it in streams(world, "history", ALL, "--prune").values()] == [2, 2, 0]
 
 
-def test_put_back_passes_over_a_member_that_nobody_has_written_to(world):
+def test_commands_pass_over_a_member_that_nobody_has_written_to(world):
+    world.config["sinks"] = {"file": {"sink": "tests.sinks.support:FileSink"}}
     [source] = loaded(world, 1).values()
     lose_writes(world, [source])
     world.run("reconcile", ALL, "--all-halted", "--apply", "--evidence", "INC-1")
@@ -63,6 +64,9 @@ def test_put_back_passes_over_a_member_that_nobody_has_written_to(world):
     assert world.once(code=1).logs("waiting")
     done = streams(world, "put-back", ALL, "--apply", "--key-file", "writer.key")
     assert {name: it["creates"] for name, it in done.items()} == {member(0): 2}
+    for command in (["backfill", ALL, "--to", "file"], ["verify", ALL, "--sink", "file"], ["put-back", ALL]):
+        assert f"Passed over 1 that never loaded: {member('new')}." in world.run(*command).out
+    assert world.run("put-back", ALL, "--json").json()["never_loaded"] == [member("new")]
 
 
 def test_drift_in_one_stream_fails_a_glob_and_a_failure_leaves_the_rest_done(world):

@@ -95,6 +95,26 @@ def test_it_never_overwrites_revives_or_ends_what_came_later(world):
     assert left_alone(put_back(world))[orphans[0]] == "source_changed"
 
 
+@pytest.mark.parametrize("since_the_restore", [False, True])
+def test_a_derived_record_that_only_a_clock_could_place_is_left_to_the_operator(world, since_the_restore):
+    """With the first load after the backup, both stories leave the same mirror and the same feed."""
+    source, start = world.source, world.qilbee.now_millis()
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    cited = source.create()
+    derived = None if since_the_restore else source.derive([cited])
+    backup = world.qilbee.backup()
+    source.update(cited, "lost")
+    source.update(cited, "lost")
+    world.once()
+    world.restore(backup)
+    world.qilbee.clock = lambda: start / 1000
+    derived = derived or source.derive([cited])
+    reconcile(world)
+    assert "delete it and run this again" in world.run(*PUT_BACK).out and derived in source.visible()
+    source.delete(derived)
+    assert (put_back(world)["left_alone"], texts(world)) == ([], ["lost"])
+
+
 def test_a_record_that_is_derived_in_mid_run_is_not_ended(world):
     source = world.source
     ids = source.write(3, "creates")
