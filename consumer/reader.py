@@ -104,6 +104,12 @@ class Mirror:
         """Each record's latest put or removal, if its position is past `after`, in order and to the log's end."""
         while True:
             with self._snapshot(stream) as (sql, row, _):
+                if not changes.is_known(sql, row, after):
+                    raise Stale(
+                        f"The mirror of {stream} was restored, rebuilt or dropped since position {after}, so it may "
+                        "have forgotten removals. Empty your copy, and read from 0.",
+                        "not_continuous",
+                    )
                 page = changes.after(sql, row, after, PAGE_RECORDS)
             yield from page
             if len(page) < PAGE_RECORDS:

@@ -54,13 +54,15 @@ def tail(name: str, position: int | None, once: bool, path: Path, as_json: bool)
                     schema.require_current(sql)
                     row = streams.named(sql, name, int(time.time() * 1000)) or stored_row(sql, config, name)
                     position = row.progress.position if position is None else position
-                    found = changes.after(sql, row, position, PAGE_ENTRIES)
+                    found, known = changes.after(sql, row, position, PAGE_ENTRIES), changes.is_known(sql, row, position)
             except Retryable as error:
                 if once:
                     raise
                 told = tell(f"{error.message} Trying again.", told)
                 time.sleep(RETRY_SECONDS)
                 continue
+            if found and not known:
+                tell(f"The log of {name} has no position {position}, so removals may be missing. Use --from 0.", None)
             if found:
                 click.echo("\n".join(line_of(it, as_json) for it in found))
                 position = found[-1].position

@@ -11,7 +11,7 @@ HEARTBEAT_STALE_SECONDS = 20
 OWNED_TABLES = (
     *("witness_records", "witness_marks", "witness_links", "witness_notes", "witness_trail", "witness_history"),
     *("witness_displaced", "witness_seen", "witness_inbox", "witness_gaps", "witness_cursors", "witness_refusals"),
-    "witness_lineage",
+    *("witness_lineage", "witness_skips"),
 )
 """Each row of these belongs to the stream that its `stream_id` names."""
 TABLES = ("witness_schema", "witness_views", "witness_streams", "witness_members", *OWNED_TABLES)

@@ -27,11 +27,14 @@ def definitions(dialect: Dialect) -> dict[str, str]:
         applied_at = dialect.timestamp.format(millis="m.applied_at_millis")
         return f"""SELECT s.name AS stream, {POSITION.format(id="m.id")} AS position, m.record_id,
             '{action}' AS action, {applied_at} AS applied_at, {reason} AS reason, m.applied_at_millis
-            FROM witness_streams s CROSS JOIN {table} m WHERE m.stream_id = s.id AND s.dropped = 0"""
+            FROM witness_streams s CROSS JOIN {table} m WHERE m.stream_id = s.id AND s.loaded = 1"""
 
     return found | {
         "changes": f"""{entries("witness_records", "put", "CAST(NULL AS text)")}
             UNION ALL {entries("witness_marks", "removal", "m.reason")} AND {CURRENT_MARK}""",
+        "unknown_positions": f"""SELECT s.name AS stream, k.lowest, k.highest
+            FROM witness_skips k JOIN witness_streams s ON s.id = k.stream_id
+            UNION ALL SELECT name, position + 1, {2**63 - 1} FROM witness_streams WHERE dropped = 0""",
         "coverage_gaps": f"""SELECT s.name AS stream, g.kind, g.starts_at, g.ends_at,
             {dialect.timestamp.format(millis="g.noted_at_millis")} AS noted_at
             FROM witness_gaps g JOIN witness_streams s ON s.id = g.stream_id""",

@@ -79,6 +79,49 @@ def test_a_loop_that_a_repair_overtakes_is_told(world):
         assert reason(lambda _: list(records)) == "reconciling"
 
 
+def poll(world, position):
+    [query] = blocks(PAGE["Polling for changes"], "sql")
+    return world.rows(query.replace("search-cache", STREAM), [position] * 3)
+
+
+@pytest.mark.both
+@pytest.mark.parametrize("mishap", ["restored"])
+def test_a_poller_is_told_when_the_mirror_has_forgotten_a_removal(world, mishap):
+    loaded(world, 3)
+    backup, deleted = world.destination.backup(), world.source.create()
+    world.once()
+    position = poll(world, 0)[-1][0]
+    world.run(*APPLY)
+    assert poll(world, position) == [], "a reconcile alone forgets nothing"
+    world.source.delete(deleted)
+    if mishap == "restored":
+        world.destination.restore(backup)
+    elif mishap == "rebuilt":
+        world.destination.lose()
+        world.stream["consumer_id"] = "another"
+    else:
+        world.run("drop", STREAM, "--yes")
+        world.stream["consumer_id"] = "another"
+    if mishap != "rebuilt":
+        assert poll(world, position) == [(0, None, "reset")]
+    world.source.create()
+    world.run(*APPLY) if mishap == "restored" else world.once()
+    assert poll(world, position)[0] == (0, None, "reset")
+    assert "Use --from 0" in world.run("tail", STREAM, "--from", position, "--once").err
+    again = poll(world, 0)
+    assert {key for _, key, _ in again} == world.source.visible().keys()
+    with reader(world) as mirror:
+        assert reason(lambda stream: list(mirror.changes(stream, position))) == "not_continuous"
+        for seen, (after, _, _) in enumerate(again, 1):
+            assert len(list(mirror.changes(STREAM, after))) == len(poll(world, after)) == len(again) - seen
+
+
+def test_changes_names_no_record_before_memories_shows_it(world):
+    loaded(world, 3)
+    world.rows("UPDATE witness_streams SET loaded = 0")
+    assert poll(world, 0) == world.rows("SELECT * FROM memories") == []
+
+
 def test_importing_it_is_light():
     heavy = ("httpx", "pydantic", "click", "rich", "psycopg", "sqlite_utils", "asyncio")
     script = f"import sys; from consumer import Mirror; print([name for name in {heavy} if name in sys.modules])"
@@ -95,7 +138,7 @@ def test_the_views_have_the_documented_columns(world):
     views = [
         re.findall(r"`(\w+)`", line) for line in PAGE["Views"].splitlines() if re.match(r"\| `(?!unchecked)", line)
     ]
-    assert len(views) == 5
+    assert len(views) == 6
     for view, *columns in views:
         assert [name for (name,) in world.rows(listing, [view])] == columns
 
@@ -147,6 +190,7 @@ def test_a_role_with_the_documented_grants_can_read_and_not_write(world):
     url = place.url.replace("worker", role)
     with Mirror(url, schema=place.schema) as mirror, psycopg.connect(url) as db:
         assert len(list(mirror.records(STREAM))) == 3
+        assert len(list(mirror.changes(STREAM, mirror.status(STREAM).position - 1))) == 1
         assert db.execute(f"SELECT count(*) FROM {place.schema}.memories").fetchall() == [(3,)]
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             db.execute(f"DELETE FROM {place.schema}.witness_records")

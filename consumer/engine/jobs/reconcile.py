@@ -18,7 +18,7 @@ from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
 from consumer.losses import CAUSES
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
-from consumer.store import history, kept, lineage, notes
+from consumer.store import changes, history, kept, lineage, notes
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
@@ -105,6 +105,7 @@ def begin(evidence: str, found: Halt | None, source_millis: int, transaction: Tr
     now, forgetful = transaction.progress, bool(found and found.receivers_unknown)
     if now.halt is None:
         return
+    changes.skip_to(source_millis, transaction)
     if now.scan and now.scan.purpose == "reconcile":
         if forgetful and now.scan.command is None:  # the destination was restored to the middle of one
             transaction.update_scan(full=True)

@@ -52,6 +52,7 @@ NEW_TABLES = (
         indexes=("by_source (stream_id, source_id, record_id)",),
         clustered=True,
     ),
+    Table("witness_skips", "stream_id int, lowest int, highest int", key=("stream_id", "lowest")),
     Table("witness_members", "name name, scope text, dropped int, returns int", key=("name",)),
     Table("witness_views", "name name, definition text", key=("name",)),
 )
@@ -88,7 +89,7 @@ def apply(editor: Editor, note: Note) -> None:
     sql.insert("witness_views", ("name",), [(name,) for name in format1.VIEWS if name in existing])
     editor.rename_table(RECORDS.name, OLD_RECORDS)
     editor.create_table(RECORDS)
-    for name in (RECORDS.name, "witness_marks"):  # the typed reader needs both
+    for name in (RECORDS.name, "witness_marks", "witness_skips"):  # the typed reader needs these
         editor.copy_grants(name, [OLD_RECORDS])
     editor.create_table(Table("witness_metadata_1", "id serial, metadata text"))
     [(last,)] = sql.rows(f"SELECT coalesce(max(id), 0) FROM {OLD_RECORDS}")
