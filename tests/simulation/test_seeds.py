@@ -7,7 +7,9 @@ import pytest
 from tests.simulation.seeds import world_of
 
 
-@pytest.mark.parametrize("first", range(0, 240, 20))
+@pytest.mark.parametrize(
+    "first", [0, 20, 40, 60, *(pytest.param(it, marks=pytest.mark.slow) for it in range(80, 240, 20))]
+)
 def test_the_mirror_is_right_or_the_stream_says_that_it_is_not(first):
     for seed in range(first, first + 20):
         try:
