@@ -11,7 +11,7 @@ from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.losses import Loss
 from consumer.model import Removal, Step
-from consumer.store import derived
+from consumer.store import changes, derived
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
@@ -61,7 +61,8 @@ async def apply_listing(stream: Stream, judge: Callable[[Part], Awaitable[Judged
         found = part.difference
         differs = found.added or found.changed or found.removed
         judged = await judge(part) if judge else Judged([], {})
-        await stream.write(partial(apply_part, stream, part, judged, await stream.source_millis() if differs else 0))
+        source_millis = await stream.source_millis() if differs or not stream.progress.scan else 0
+        await stream.write(partial(apply_part, stream, part, judged, source_millis))
         stream.live.load_fraction = part.page.fraction
         # After an error, a page's earlier parts are merged again. That must not reset the backoff.
         if part.ends_page or differs:
@@ -93,6 +94,8 @@ async def apply_listing(stream: Stream, judge: Callable[[Part], Awaitable[Judged
 
 def apply_part(stream: Stream, part: Part, judged: Judged, source_millis: int, transaction: Transaction) -> None:
     page, difference = part.page, part.difference
+    if not transaction.progress.scan:
+        changes.skip_to(source_millis, transaction)
     scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
     transaction.update(scan=scanning, binding=stream.source.binding)
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]

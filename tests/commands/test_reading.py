@@ -85,7 +85,7 @@ def poll(world, position):
 
 
 @pytest.mark.both
-@pytest.mark.parametrize("mishap", ["restored"])
+@pytest.mark.parametrize("mishap", ["restored", "rebuilt", "dropped"])
 def test_a_poller_is_told_when_the_mirror_has_forgotten_a_removal(world, mishap):
     loaded(world, 3)
     backup, deleted = world.destination.backup(), world.source.create()
