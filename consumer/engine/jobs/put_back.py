@@ -174,7 +174,8 @@ class Run:
                 await self._catch_up([states[key][1][-1] for key in sent])
         except ConsumerError:
             # What this run never sent must not bar another subject.
-            await self._store({key: (row, row.writes if key in due else it) for key, (row, it) in states.items()})
+            known: Writes = {key: (row, row.writes if key in due else it) for key, (row, it) in states.items()}
+            await self._store(known, feed_holds=False)  # a second restore may have taken the events that we read
             raise
         await self._store(states)
         return sent
@@ -188,14 +189,14 @@ class Run:
         async for _ in self._writer.catch_up(await self.ready(), sent):
             pass
 
-    async def _store(self, states: Writes) -> set[int]:
+    async def _store(self, states: Writes, *, feed_holds: bool = True) -> set[int]:
         """Also erases what the mirror applied before the receipt was stored. Returns the rows that are gone."""
         stream, writer = self._stream, self._writer
 
         def work(sql: Sql) -> set[int]:
             stored, gone = streams.named(sql, stream.name, 0, hold=True), set()
             now = stored.progress if stored else streams.Progress()
-            witness = None if now.halt or now.epoch != self._epoch else now.witness
+            witness = now.witness if feed_holds and not now.halt and now.epoch == self._epoch else None
             for key, (row, writes) in states.items():
                 last = writes[-1] if writes and writes[-1].last else None
                 if last and (last.kept_anew or (witness and writer.is_applied(last, witness))):
