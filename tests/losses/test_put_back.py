@@ -393,3 +393,21 @@ def test_an_unanswered_update_that_the_mirror_applied_and_a_second_restore_lost(
     assert (counts(done), done["left_alone"], texts(world)) == ([1, 1, reviewed, 0], [], ["derived", "updated"])
     world.once()
     assert "primary" not in stored_text(world)
+
+
+def test_a_copys_unanswered_review_that_the_mirror_applied_and_a_second_restore_lost(world):
+    with lost(world):
+        world.source.review(created := world.source.create("created"), "approved")
+        world.source.derive([created], "derived")
+    reconcile(world)
+    backup = world.qilbee.backup()
+    world.faults.add("/reviews", drop="after", times=None)
+    world.run(*PUT_BACK, before=retry_at_once, code=1)
+    world.faults.clear()
+    world.once()
+    world.restore(backup)
+    reconcile(world, "INC-2")
+    done = put_back(world)
+    assert (counts(done), done["left_alone"], texts(world)) == ([2, 0, 1, 0], [], ["created", "derived"])
+    world.once()
+    assert "primary" not in stored_text(world)

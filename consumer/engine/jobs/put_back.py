@@ -67,6 +67,7 @@ class Run:
         self._stream, self._writer, self._choice, self._subject = stream, writer, choice, subject
         self._counts: dict[str, int] = dict.fromkeys(KIND_OF.values(), 0)
         self._outcomes, self._epoch = Outcomes(), 0
+        self._witness: Witness | None = None  # the mirror's, as last confirmed together with the feed that we read
 
     async def ready(self) -> Witness:
         stream = self._stream
@@ -170,14 +171,14 @@ class Run:
                     self._outcomes.leave(row, answer)
                     states[key] = row, writes[:-1]
                 self._stream.advances += 1
-            if sent:
-                await self._catch_up([states[key][1][-1] for key in sent])
         except ConsumerError:
             # What this run never sent must not bar another subject.
-            known: Writes = {key: (row, row.writes if key in due else it) for key, (row, it) in states.items()}
-            await self._store(known, feed_holds=False)  # a second restore may have taken the events that we read
+            await self._store({key: (row, row.writes if key in due else it) for key, (row, it) in states.items()})
             raise
-        await self._store(states)
+        await self._store(states)  # from now on, the worker erases each row as it applies its write
+        if sent:
+            await self._catch_up([states[key][1][-1] for key in sent])
+            await self._store({key: states[key] for key in sent})
         return sent
 
     def _answer(self, states: Writes, key: int, answer: Write) -> None:
@@ -186,17 +187,19 @@ class Run:
         self._counts[answer.kind] += 1
 
     async def _catch_up(self, sent: Sequence[Write]) -> None:
-        async for _ in self._writer.catch_up(await self.ready(), sent):
+        witness, self._witness = await self.ready(), None
+        async for _ in self._writer.catch_up(witness, sent):
             pass
+        self._witness = witness
 
-    async def _store(self, states: Writes, *, feed_holds: bool = True) -> set[int]:
+    async def _store(self, states: Writes) -> set[int]:
         """Also erases what the mirror applied before the receipt was stored. Returns the rows that are gone."""
         stream, writer = self._stream, self._writer
 
         def work(sql: Sql) -> set[int]:
             stored, gone = streams.named(sql, stream.name, 0, hold=True), set()
             now = stored.progress if stored else streams.Progress()
-            witness = now.witness if feed_holds and not now.halt and now.epoch == self._epoch else None
+            witness = None if now.halt or now.epoch != self._epoch else self._witness
             for key, (row, writes) in states.items():
                 last = writes[-1] if writes and writes[-1].last else None
                 if last and (last.kept_anew or (witness and writer.is_applied(last, witness))):

@@ -88,7 +88,7 @@ class Tasks(NamedTuple):
         sql, stream_id = mirror.sql, mirror.stream_id
         rows = kept.select(sql, stream_id, "id = ANY(?) AND new_revision IS NULL ORDER BY id", ids)
         keys = [row.record_id for row in rows]
-        newest = kept.newest(sql, stream_id, keys)
+        newest = kept.newest(sql, stream_id, {*keys, *(row.new_id for row in rows if row.new_id)})
         records = {row.id: self.source.parse(row.record) for row in rows if row.record}
         cited = {key for record in records.values() for key, _ in record.sources}
         held = {key: row.revision for key, row in mirror.held({*keys, *cited}).items()}
@@ -96,14 +96,15 @@ class Tasks(NamedTuple):
 
         def standing(row: Kept) -> Iterator[Write]:
             """The stored writes that must not be made again."""
-            anew = self._kept_anew(mirror, row, newest[row.record_id], records.get(row.id))
+            target = row.new_id or row.record_id  # a copy's review, too, may have been made with no receipt
+            anew = self._kept_anew(mirror, row, newest.get(target, row.id), records.get(row.id))
             for write in row.writes:
                 if write.kept_anew or self.writer.took_effect(write):
                     yield write
                 elif write.kind == "creates" and write.record_id in known:
                     yield replace(write, kept_anew=True)
                 elif write.revision <= anew:
-                    yield replace(write, record_id=row.record_id, kept_anew=True)
+                    yield replace(write, record_id=target, kept_anew=True)
                 else:
                     return
 
@@ -134,8 +135,11 @@ class Tasks(NamedTuple):
         """The revision at which a later reconcile kept what this row's commands wrote, or 0."""
         if record and row.writes and newest != row.id:
             [later] = kept.select(mirror.sql, mirror.stream_id, "id = ?", newest)
-            if later.record and self.writer.same_payload(record, self.source.parse(later.record)):
-                return later.loss.revision or 0
+            if later.record:
+                theirs = self.source.parse(later.record)
+                is_copy = later.record_id != row.record_id  # whose metadata names its origin, and so differs
+                if theirs.text == record.text if is_copy else self.writer.same_payload(record, theirs):
+                    return later.loss.revision or 0
         return 0
 
     def _why_not(self, row: Kept, *, is_newest: bool, exists: bool) -> Why | None:
