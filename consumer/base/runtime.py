@@ -56,7 +56,7 @@ def long_job() -> Iterator[None]:
 
 def tune_interpreter() -> None:
     """For a process that is ours, once its imports are done."""
-    sys.setswitchinterval(0.0005)  # by default a thread back from its socket may wait 5 ms for its turn
+    sys.setswitchinterval(0.001)  # by default a thread back from its socket may wait 5 ms for its turn
     gc.freeze()
     gc.set_threshold(10_000)  # a page makes thousands of short-lived tuples, and no cycles
 

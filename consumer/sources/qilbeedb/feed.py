@@ -208,19 +208,26 @@ class Feed:
             self._signal.notify()
 
     def _worth_a_lookup(self) -> bool:
-        return not self._window.applying or len(self._window.unplanned) >= PAGES_PER_LOOKUP
+        window = self._window
+        return not (window.applying and self._is_fetching()) or len(window.unplanned) >= PAGES_PER_LOOKUP
 
     def _gathered(self) -> bool:
         window, answered = self._window, len(self._window.answered())
-        more_coming = answered < window.unconfirmed() or (window.has_room() and not self._at_tip())
+        more_coming = answered < window.unconfirmed() or self._is_fetching()
         return answered >= window.pages_per_write or not more_coming or self._reads.stalled()
 
     def _urgent(self, call: Call) -> bool:
         window = self._window
         return not (window.confirmed or window.applying) and call in window.reading[0].calls
 
+    def _is_fetching(self) -> bool:
+        return self._window.has_room() and not self._has_fetched_all()
+
     def _at_tip(self) -> bool:
-        return not self._window.unplanned and self._fetched == (self._goal or self._horizon.tip)
+        return not self._window.unplanned and self._has_fetched_all()
+
+    def _has_fetched_all(self) -> bool:
+        return self._fetched == (self._goal or self._horizon.tip)
 
     def _has_moved(self, since: Position) -> bool:
         return self._stored is not since
