@@ -22,7 +22,7 @@ from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.window import Window
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
-PAGES_PER_LOOKUP = 4
+PAGES_PER_LOOKUP = 6
 PAGE_BYTES = 2 * 2**20
 PARTS_MAX = 4
 RECHECK_IDS_MAX = 2000
