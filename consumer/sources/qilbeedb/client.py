@@ -161,5 +161,5 @@ def record_of(raw: msgspec.Raw) -> Record:
 
 
 def held_bytes(response: Response) -> int:
-    """Text beyond ASCII takes about twice the memory, once it is held as strings."""
-    return len(response.body) * (1 if response.body.isascii() else 2)
+    """Text beyond ASCII takes about three times the memory, as strings and in the search index."""
+    return len(response.body) * (1 if response.body.isascii() else 3)

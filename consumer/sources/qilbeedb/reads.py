@@ -11,7 +11,7 @@ from consumer.sources.qilbeedb.pacer import READS_IN_FLIGHT_MAX
 from consumer.sources.qilbeedb.unsettled import Unsettled
 from consumer.sources.qilbeedb.wire import Cursor
 
-HELD_BYTES_MAX = 5_700_000
+HELD_BYTES_MAX = 5 * 2**20
 
 Event = tuple[int, Change]  # with its position
 
