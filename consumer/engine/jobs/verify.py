@@ -38,13 +38,15 @@ async def verify(stream: Stream) -> Findings:
     await persist(partial(require_healthy, stream), backoff)
     if not stream.progress.loaded:
         raise ConsumerError(f"{stream.name} has not finished its first load. Verify it once it is following.")
-    verification = Verification(stream, None)
+    verification, epoch = Verification(stream, None), stream.progress.epoch
     try:
         await persist(verification.run, backoff)
     except Diverged:
         await require_healthy(stream)
         raise ConsumerError("The server's history changed during the verify. Run it again.") from None
     await persist(partial(require_healthy, stream), backoff)  # or the differences mean something else
+    if verification.findings.saved.total and stream.progress.epoch != epoch:  # its witness moves before its rows do
+        raise ConsumerError(f"{stream.name} was reconciled during the verify. Run it again.")
     return verification.findings.saved
 
 
