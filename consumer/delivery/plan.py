@@ -102,15 +102,17 @@ class Planner:
             self._announce(repair)
 
     def _begin_full(self, repair: history.Entry | None) -> None:
-        """Its number is the source's time, so it is higher than any that a lost or restored mirror has used."""
         point, reason = self._end, self.state.full_due or "reconciled"
-        epoch = max(point.epoch + 1, self._stream.progress.epoch + 1, self.state.highest // 1000 + 1)
-        epoch = max(epoch, self._source_millis)
+        epoch = self._unused_epoch(max(point.epoch, self._stream.progress.epoch) + 1)
         full = Full(reason, repair.id if repair else point.full.repair if point.full else 0)
         start = Point(0, None, epoch, repair.id if repair else point.repairs, full)
         self.state = replace(
             self.state, point=start, unconfirmed=(), full_due=None, full_asked_millis=self._now_millis, discarded=False
         )
+
+    def _unused_epoch(self, least: int) -> int:
+        """The source's time, so it is higher than any that a lost or restored mirror has used."""
+        return max(least, self.state.highest // 1000 + 1, self._source_millis)
 
     def _end_full(self, full: Full) -> None:
         """The log was read to its end, so every record has been put in this epoch."""
@@ -177,6 +179,9 @@ class Planner:
         if sent and sent == Sent(previous, replace(end, sequence=sent.end.sequence), count):
             sequence = sent.end.sequence or 0
         else:
+            if self._end.full and previous is None:  # before a restore of the mirror, this epoch may have been used
+                end = replace(end, epoch=self._unused_epoch(end.epoch))
+                self.state = replace(self.state, point=replace(self.state.point, epoch=end.epoch))
             sequence = max(self._next_sequence(), end.epoch * 1000)  # so that a target's sequence bounds its epochs
             unconfirmed = (*self.state.unconfirmed, Sent(previous, replace(end, sequence=sequence), count))
             self.state = replace(self.state, highest=sequence, unconfirmed=unconfirmed[-UNCONFIRMED_MAX:])
