@@ -71,7 +71,7 @@ MUTATIONS = {
     "a refill takes verified_at away": (SINK, "report_to(sink, SinkStatus(stream, held, REFILLING))", "pass", "before_the_first_write"),
     "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:", "verified_only_as_far_as_it_has_come"),
     "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False", "expiry_that_a_reconcile_changes"),
-    "a restored cursor numbers its full epoch anew": (PLAN, "if self._end.full and previous is None:", "if False:", "seed_that_once_failed"),
+    "a restored cursor numbers its full epoch anew": (PLAN, "if self._end.full and previous is None:", "if False:", "restored_to_the_start_of_a_refill"),
     "a verify that a reconcile overlapped reports no drift": ("engine/jobs/verify.py", "and stream.progress.epoch != epoch:", "and False:", "seed_that_once_failed"),
     "a scan replaces the evidence beside a row": ("store/transaction.py", "self.records.notes(step.evidence)", "pass", "latest_note_and_evidence"),
     "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,", ""),

@@ -352,3 +352,24 @@ def test_two_sinks_cannot_have_the_same_keys(world, streams, other, shared):
     world.config["sinks"] = {"one": {"url": url, "streams": streams}, "two": {"url": url} | other}
     said = world.run("status", code=2 if shared else 0).err
     assert (f"sinks one and two would both write {shared} to" in said) == bool(shared) and "hunter2" not in said
+
+
+def test_a_mirror_restored_to_the_start_of_a_refill_still_sweeps_what_it_has_forgotten(world, cache):
+    record_id = world.source.create()
+    cache.client.config_set("maxmemory", 1)
+    daemon = world.start(before=compare_often)
+    eventually(lambda: [queue for queue in queues(world) if "full" in (queue["reason"] or "")])
+    daemon.stop()
+    backups = world.qilbee.backup(), world.destination.backup()
+    cache.client.config_set("maxmemory", 0)
+    world.source.create("only the lost mirror sends this")
+    world.once()
+    cache.until_equal(world.source, "stopped")
+    world.restore(backups[0])
+    world.destination.restore(backups[1])
+    world.source.update(record_id, "so that the first message is no mere repeat")
+    sinks = world.config.pop("sinks")
+    world.once()
+    world.config["sinks"] = sinks
+    world.once()
+    cache.until_equal(world.source, "stopped")
