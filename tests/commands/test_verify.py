@@ -57,6 +57,16 @@ def test_with_no_writer_it_leaves_out_what_later_events_name_and_their_descendan
     assert verify(world, code=1)["changed"] == 1
 
 
+def test_a_worker_that_runs_while_it_looks_for_later_events_raises_no_alarm(world):
+    parent = world.source.create()
+    derived = world.source.derive([parent])
+    loaded(world)
+    world.source.update(parent)
+    world.faults.add("/changes", before=lambda: world.run("run", "--once"))
+    assert verify(world)["removed"] == 0
+    assert derived not in world.mirror()
+
+
 def test_a_row_whose_own_or_inherited_expiry_has_passed_is_no_drift(world):
     world.source.derive([world.source.create(valid_until_millis=int(time.time() + 3600) * 1000)])
     loaded(world)

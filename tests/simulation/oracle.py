@@ -78,6 +78,11 @@ class Oracle:
         applied = json.loads(witness)["applied"]["sequence"] if witness else -1
         assert checkpoint["cursor"]["sequence"] <= applied, "the checkpoint passed what is applied"
 
+    def source_restored(self):
+        """A row that came back is absent anew if it goes again."""
+        visible = self._world.source.visible()
+        self._absent_since = {key: since for key, since in self._absent_since.items() if key not in visible}
+
     def _check_verified_at(self, progress):
         """A reader never gets a row that the source had dropped by its `verified_at`."""
         world = self._world

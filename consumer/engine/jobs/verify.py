@@ -131,7 +131,7 @@ class Verification:
             if first.get(key) == second.get(key)
             and self._differs(second.get(key), held.get(key), suspects[key], reading, key)
         ]
-        drifted = differing if reached else await self._unexplained(differing, reading, witness)
+        drifted = differing if reached else await self._unexplained(differing, second, reading, witness)
         self.findings.pending.left_out += len(differing) - len(drifted)
         if drifted:
             await self._require_history(reading.witness)
@@ -194,7 +194,9 @@ class Verification:
                 raise ConsumerError(f"The worker on {stream.name} has not moved for a minute. See `consumer status`.")
             await asyncio.sleep(WRITER_POLL_SECONDS)
 
-    async def _unexplained(self, ids: list[str], reading: Reading, applied: Witness | None) -> list[str]:
+    async def _unexplained(
+        self, ids: list[str], texts: dict[str, str], reading: Reading, applied: Witness | None
+    ) -> list[str]:
         """Those that no event after `applied` names, themselves or through an ancestor."""
         if not (ids and applied):
             return ids
@@ -204,7 +206,9 @@ class Verification:
             self._named_through = through
 
         def unexplained(mirror: Records) -> list[str]:
-            cited = {key: [source for source, _ in r.sources] if (r := reading.records[key]) else [] for key in ids}
-            return [key for key in ids if not named.has_any(derived.ancestry(mirror, [key, *cited[key]]))]
+            now = mirror.texts(ids)  # a worker may have started since, and a row's links go with it
+            kept = [key for key in ids if now.get(key) == texts.get(key)]
+            cited = {key: [source for source, _ in r.sources] if (r := reading.records[key]) else [] for key in kept}
+            return [key for key in kept if not named.has_any(derived.ancestry(mirror, [key, *cited[key]]))]
 
         return await self._stream.records(unexplained)
