@@ -94,9 +94,10 @@ def is_lost(evidence: Evidence, own: Event | None, fork: Fork) -> bool:
     """Whether it names an event that the surviving history lacks."""
     if evidence.kind == SCANNED or not fork.restored or (not fork.whole and evidence.position <= fork.start.sequence):
         return False
-    # A few digits could agree by chance, but not before the first event that differs.
-    same = own and own.position == evidence.position < fork.parted and own.digest == evidence.digest_of(own.revision)
-    return not same
+    if not (own and own.position == evidence.position and own.digest == evidence.digest_of(own.revision)):
+        return True
+    # Past the fork a few digits could agree by chance. With the same time, it is an event that this reconcile applied.
+    return own.position >= fork.parted and own.at_millis != evidence.at_millis
 
 
 def survives(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool | None:
@@ -105,7 +106,7 @@ def survives(ours: Record, evidence: Evidence | None, seen: Surviving, fork: For
     if not fork.restored:
         return True
     if evidence and evidence.kind != SCANNED and evidence.revision == ours.revision:
-        return not is_lost(evidence, own, fork)
+        return not is_lost(evidence._replace(at_millis=ours.modified_at_millis or 0), own, fork)
     if evidence and evidence.kind == SCANNED and evidence.position <= fork.shared.sequence:
         return True
     # The row's scan was lost, or it was read ahead of its event, so only revisions are left to go by.
