@@ -90,7 +90,7 @@ class Planner:
         full_repair = repair if repair and repair.detail["full"] else None
         if only_notice or held(self._stream):
             first = log.page(self._sql, self._stream.id, position, 1)
-            if repair and not (full_repair or self._end.full or (first and first[0].position <= repair.position)):
+            if repair and not (full_repair or self.state.in_full or (first and first[0].position <= repair.position)):
                 self._announce(repair)
         elif self.state.full_due or (full_repair and not (self._end.full and self._end.full.repair)):
             # A restored cursor's own full epoch may have been overtaken, and its notice would sweep too much.

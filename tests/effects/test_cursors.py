@@ -199,6 +199,21 @@ def test_a_receiver_that_keeps_a_witness_heals_with_its_next_message(world, hook
     assert hook.equals(world.source) and second > first
 
 
+def test_a_receiver_that_refuses_a_notice_as_out_of_step_still_hears_of_the_next_halt(world, hook):
+    loaded(world, 3)
+    backup = world.qilbee.backup()
+    world.source.create()
+    world.once()
+    reconcile(world)
+    hook.cache = Cache(":memory:")
+    world.qilbee.restore(backup)
+    assert len(world.once(code=3).logs("webhook_out_of_step")) == 1
+    assert hook.messages[-1]["data"]["reason"] == "history_incompatible"
+    reconcile(world)
+    world.once()
+    assert hook.equals(world.source)
+
+
 def test_a_lost_answer_needs_no_full_epoch_and_a_changed_message_takes_a_higher_sequence(world, hook):
     [record_id] = loaded(world, 1)
     hook.after = lambda message: Outgoing(503, headers=[("Retry-After", "120")])

@@ -40,10 +40,16 @@ class Losses:
 
     def __init__(self, world):
         self._world, self._earlier, self._began = world, [], (None, 0)
+        self._older_than_journal = set()  # and hidden, in a backup that had no journal
         self.hidden_restore = False  # it can hand us a version that no event ever names
 
     def restoring(self):
         self._earlier.append(store_of(self._world.qilbee.state))
+
+    def restored(self):
+        store = store_of(self._world.qilbee.state)
+        if store and not store.journal:
+            self._older_than_journal = store.records.keys() - self._world.source.visible().keys()
 
     def reconcile_begins(self):
         self._began = self._world.disk.raw, len(self._earlier)
@@ -56,7 +62,9 @@ class Losses:
     def check_cause(self, record_id, cause, text):
         store, *others = self._histories()
         if cause != "unknown" and not others and not self.hidden_restore:
-            assert (cause == "lost_create") != (record_id in store.records), f"{record_id} is no {cause}"
+            exists = record_id in store.records
+            untold = exists and record_id in self._older_than_journal and cause == "lost_create"  # docs/restores.md
+            assert untold or (cause == "lost_create") != exists, f"{record_id} is no {cause}"
             assert not (text and has_version(store, json.loads(text))), f"{record_id} is a {cause}, yet it survived"
 
     def ever_deleted(self):

@@ -74,6 +74,7 @@ MUTATIONS = {
     "a restored cursor numbers its full epoch anew": (PLAN, "if self._end.full and previous is None:", "if False:", "restored_to_the_start_of_a_refill"),
     "a verify that a reconcile overlapped reports no drift": ("engine/jobs/verify.py", "and stream.progress.epoch != epoch:", "and False:", "seed_that_once_failed"),
     "a row that a worker changed during a verify is no drift": ("engine/jobs/verify.py", "if now.get(key) == texts.get(key)", "", "while_it_looks_for_later_events"),
+    "a notice waits for a full epoch that is due": (PLAN, "or self.state.in_full or", "or self._end.full or", "still_hears_of_the_next_halt"),
     "a scan replaces the evidence beside a row": ("store/transaction.py", "self.records.notes(step.evidence)", "pass", "latest_note_and_evidence"),
     "a removal with no row leaves a mark": ("store/transaction.py", "self.records.mark(removals,", "self.records.mark(batch.removals,", ""),
     "a writer without the handler writes nothing": ("store/streams.py", "if self.handler in (None, handler):", "if True:", "does_not_borrow_the_stream"),

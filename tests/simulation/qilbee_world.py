@@ -175,6 +175,7 @@ class QilbeeWorld(World):
         self.happened |= {"restore", "many restores"} if self._restores >= 4 else {"restore"}
         self.losses.restoring()
         self.qilbee.restore(backup, keep_checkpoints)
+        self.losses.restored()
         self.oracle.source_restored()
 
     def misses_restores(self):
