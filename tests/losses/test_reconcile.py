@@ -148,6 +148,21 @@ def test_deleting_a_copy_erases_the_kept_rows_that_derive_from_its_original(worl
     assert {key: row["new_record_id"] for key, row in kept(world).items()} == {original: copy}
 
 
+@pytest.mark.both
+def test_a_delete_erases_a_derived_row_that_a_restore_took_during_the_reconcile(world):
+    source = world.source
+    erased = source.create()
+    with lost(world):
+        source.create()
+    backup, derived = world.qilbee.backup(), source.derive([erased], "jane roe")
+    world.faults.add("/recover", before=lambda: world.qilbee.restore(backup))
+    reconcile(world)
+    assert derived in kept(world)
+    source.delete(erased)
+    world.once()
+    assert "jane roe" not in stored_text(world)
+
+
 def test_a_source_with_no_evidence_keeps_every_row_as_unknown(world):
     with steamcall_stream(world) as steamcall:
         world.once()

@@ -72,7 +72,7 @@ async def reconcile(stream: Stream, evidence: str) -> dict[str, Any]:
                 return await last_entry(stream) | {"already_done": False}
             except Diverged as refusal:
                 refused = refusal.message
-                await stream.write(partial(Transaction.update_scan, resume=None, listed=False, command=None))
+                await stream.write(start_over)
     raise ConsumerError(f"{refused} That happened {STARTS_MAX} times. Stop any restore or other worker, and try again.")
 
 
@@ -106,16 +106,22 @@ def begin(evidence: str, found: Halt | None, source_millis: int, transaction: Tr
     if now.halt is None:
         return
     changes.skip_to(source_millis, transaction)
+    lineage.copy_links(transaction.sql, transaction.records.stream_id)
     if now.scan and now.scan.purpose == "reconcile":
         if forgetful and now.scan.command is None:  # the destination was restored to the middle of one
             transaction.update_scan(full=True)
         return
-    lineage.copy_links(transaction.sql, transaction.records.stream_id)
     full = forgetful or now.halt.reason in FORGETFUL_HALTS
     # A destination that was lost or restored has forgotten its epochs, but the source's clock has moved on.
     epoch = max(now.epoch + 1, source_millis if full else 0)
     scanning = Scanning("reconcile", epoch, evidence=evidence, cause=now.halt.reason, full=full, lost=now.point)
     transaction.update(scan=scanning, halt=replace(now.halt, needs_reconcile=True))
+
+
+def start_over(transaction: Transaction) -> None:
+    """After another restore, which may have lost rows that this reconcile has put."""
+    lineage.copy_links(transaction.sql, transaction.records.stream_id)
+    transaction.update_scan(resume=None, listed=False, command=None)
 
 
 async def repair(stream: Stream, judge: Judge) -> None:
