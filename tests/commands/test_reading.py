@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from consumer import Mirror, Stale
 from consumer.errors import ConsumerError
 from consumer.sources.qilbeedb.wire import parse
-from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections
+from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections, webhook
 from tests.support import eventually
 from tests.support.destinations import PASSWORD, SqliteFile
 from tests.support.processes import Process
@@ -114,6 +114,24 @@ def test_a_poller_is_told_when_the_mirror_has_forgotten_a_removal(world, mishap)
         assert reason(lambda stream: list(mirror.changes(stream, position))) == "not_continuous"
         for seen, (after, _, _) in enumerate(again, 1):
             assert len(list(mirror.changes(STREAM, after))) == len(poll(world, after)) == len(again) - seen
+
+
+@pytest.mark.both
+def test_a_drop_that_keeps_its_marks_still_knows_which_positions_are_gone(world):
+    with webhook(world) as receiver:
+        receiver.status = 200
+        loaded(world, 3)
+        backup, deleted = world.destination.backup(), world.source.create()
+        world.once()
+        position = poll(world, 0)[-1][0]
+        world.source.delete(deleted)
+        world.destination.restore(backup)
+        world.run(*APPLY)
+        world.run("drop", STREAM, "--yes")
+        world.stream["consumer_id"] = "another"
+        world.once()
+    assert poll(world, position)[0] == (0, None, "reset")
+    assert all(key for after, _, _ in poll(world, 0) for _, key, _ in poll(world, after))
 
 
 def test_changes_names_no_record_before_memories_shows_it(world):

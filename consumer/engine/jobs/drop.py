@@ -14,7 +14,7 @@ from consumer.store.schema import OWNED_TABLES
 from consumer.store.streams import Progress, StreamRow
 from consumer.store.transaction import Transaction
 
-KEPT_FOR_EFFECTS = ("witness_marks", "witness_cursors")
+KEPT_FOR_EFFECTS = ("witness_marks", "witness_skips", "witness_cursors")
 MARKS_AT_ONCE = 4000
 
 
