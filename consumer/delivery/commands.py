@@ -95,12 +95,12 @@ async def deliver_removals(
 
     def prepare(sql: Sql) -> None:
         for cursor in cursors.find(sql, [stream]):
-            if cursor.state.highest or cursor.state.point.position is None:
+            if cursor.state.highest or cursor.stream.progress.position or cursor.state.point.position is None:
                 highest = max(cursor.state.highest, source_millis * 1000)
                 full_due = None if cursor.state.point.position is None else "dropped"
                 state = replace(cursor.state, highest=highest, full_due=full_due, retry=Retry(), alert_retry=Retry())
                 cursors.change(sql, cursor, state)
-            else:  # it was never sent anything
+            else:  # the stream never had anything to send
                 cursors.delete(sql, cursor)
 
     dispatcher = Dispatcher(destination, {stream: None}, {(stream, name): it for name, it in targets.items()})

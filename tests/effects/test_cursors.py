@@ -115,6 +115,19 @@ def test_a_drop_everywhere_empties_a_receiver_that_is_ahead_of_a_restored_mirror
     assert not hook.cache.db.execute("SELECT 1 FROM cache").fetchall()
 
 
+def test_a_drop_everywhere_empties_a_receiver_that_had_nothing_when_the_mirror_was_backed_up(world, add_hook):
+    loaded(world, 3)
+    hook = add_hook(start="now")
+    world.once()
+    backup = world.destination.backup()
+    world.source.create()
+    world.once()
+    world.destination.restore(backup)
+    assert hook.cache.db.execute("SELECT 1 FROM cache").fetchall()
+    world.run("drop", "cache", "--everywhere", "--yes")
+    assert not hook.cache.db.execute("SELECT 1 FROM cache").fetchall()
+
+
 @pytest.mark.parametrize("gone", ["key", "config"])
 def test_a_drop_everywhere_needs_no_source(world, add_hook, gone):
     hook = add_hook(rule=FiveSteps)
