@@ -103,9 +103,7 @@ def find(sql: Sql, streams: Collection[str] | None = None, *, behind: bool = Fal
     )
     rows = every(sql, 0, "WHERE name = ANY(?)", [sorted({row[0] for row in found})], dropped=True) if found else {}
     cursors, found = [], sorted(it for it in found if it[0] in rows)
-    for stream, name, number, lease, version, text, alerts, repairs, kind in sorted(
-        it for it in found if it[0] in rows
-    ):
+    for stream, name, number, lease, version, text, alerts, repairs, kind in found:
         row, state, lock = rows[stream], decode_state(text), Lock(-number, lease)
         refusal = refusal_of(sql, row.id, name) if state.retry.refused else None
         cursors.append(Cursor(row, name, lock, version, state, bool(alerts), bool(repairs), refusal, kind))
