@@ -411,3 +411,19 @@ def test_a_copys_unanswered_review_that_the_mirror_applied_and_a_second_restore_
     assert (counts(done), done["left_alone"], texts(world)) == ([2, 0, 1, 0], [], ["created", "derived"])
     world.once()
     assert "primary" not in stored_text(world)
+
+
+def test_a_hidden_record_that_is_older_than_the_journal_is_not_made_twice(world):
+    source = world.source
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    with source.unjournaled():
+        source.review(old := source.create("disputed"), "rejected")
+        backup = world.qilbee.backup()
+    source.review(old, "approved")
+    source.update(source.create(), "new")
+    world.once()
+    world.restore(backup)
+    source.activate()
+    reconcile(world)
+    assert left_alone(put_back(world)) == {old: "unknown"}
+    assert texts(world) == ["new"]

@@ -34,7 +34,7 @@ class PutBack(SourceWriter):
         self._since: dict[str | None, int] = {}  # by a kept row's evidence
         self._cited = Scratch(CITED)  # for each record, where the last derived record that needs it was made
         self._ours: set[str] = set()  # written since the last catch-up
-        self._skew_millis = 0
+        self._skew_millis = self._baseline = 0
 
     async def identify(self) -> tuple[str, Mapping[Kind, str]]:
         return await self._keyed().identify()
@@ -45,7 +45,7 @@ class PutBack(SourceWriter):
         asked_at = monotonic()
         self._skew_millis = await self._source.now_millis() - int(asked_at * 1000)
         held: dict[Cursor, bool] = {}
-        fallback = baseline
+        fallback, self._baseline = baseline, baseline.sequence
         for text in reversed(evidence):  # a later restore may have gone back past an earlier fork
             since = msgspec.json.decode(text, type=Since)
             if since.fork not in held:
@@ -112,6 +112,8 @@ class PutBack(SourceWriter):
         if record and stored and kind == "creates":
             if self._events.last(task.record_id):  # a later restore brought it back
                 return "changed"
+            if record.revision > 1 and await self._predates_journal(task):
+                return "unknown"
             if not (task.unanswered or all(self._is_intact(task, source) for source in task.versions)):
                 return "source_changed"
             return Write(kind, commands.create(scope, record, stored, task.versions), last)
@@ -144,6 +146,11 @@ class PutBack(SourceWriter):
         revision = await self._writer.revision_of(key)
         await self._read_on()  # that revision may be a new write's
         return Version(key, revision) if revision else "hidden"
+
+    async def _predates_journal(self, task: Task) -> bool:
+        """Whether the backup had the record after all: hidden, so not listed, and with no event to name it."""
+        unnamed = self._since[task.loss.evidence] == self._baseline
+        return bool(unnamed and self._writer and await self._writer.revision_of(task.record_id))
 
     async def _read_on(self) -> None:
         while await self._events.read(None, self._note_derived):
