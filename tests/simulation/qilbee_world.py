@@ -261,7 +261,7 @@ class QilbeeWorld(World):
             return ""
         # These can leave no trace of what was sent; docs/guarantees.md lists them.
         forgotten = "our restore" in self.happened and self.happened & {"restore", "scan forgotten", "clock back"}
-        if forgotten and not self.receiver.witness:
+        if (forgotten or self.happened >= {"detach", "clock back"}) and not self.receiver.witness:
             return ""
         if self.receiver.faults and not self.happened >= {"our restore", "clock back"}:
             return self.receiver.faults[0]
