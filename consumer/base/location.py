@@ -1,6 +1,8 @@
 """Tells a PostgreSQL destination from the path of a SQLite file."""
 
+import os
 import re
+from pathlib import Path
 
 POSTGRES = re.compile(r"^postgres(ql)?://|(^|\s)(host|hostaddr|port|dbname|user|password|service)\s*=", re.IGNORECASE)
 VARIABLE = re.compile(r"\$[{(A-Za-z_]|^%\w+%|\{\{")
@@ -23,4 +25,6 @@ def mistake_in(url: str) -> str | None:
         )
     if OTHER_SYNTAX.search(url):
         return "The destination must be the path of a SQLite file, a postgresql:// URL, or libpq's host=... dbname=..."
+    if os.path.expanduser(Path(url)).startswith("~"):
+        return "The destination starts with a home folder that does not exist. Start it with ~/ or give the whole path."
     return None
