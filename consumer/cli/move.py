@@ -11,7 +11,7 @@ import click
 from consumer.base.location import is_postgres, mistake_in
 from consumer.base.runtime import share_one_heap, tune_interpreter
 from consumer.base.secrets import read_secret
-from consumer.base.text import printable
+from consumer.base.text import UNPRINTABLE, printable
 from consumer.cli.jobs import explained
 from consumer.cli.options import config_option, json_option
 from consumer.cli.output import print_json, progress_bar, say
@@ -78,6 +78,8 @@ def target_of(url: str, schema: str | None) -> moving.Place:
         return moving.Place(url, schema)
     if schema:
         raise Misconfigured("--schema is for PostgreSQL only. Remove it.")
+    if UNPRINTABLE.search(url):
+        raise Misconfigured("The target's path holds a control character, or is not UTF-8. Name another file.")
     path = Path(url).expanduser()
     if os.path.isdir(path):
         raise Misconfigured(f"{path} is a folder. Name a new file, such as {path / 'mirror.db'}.")

@@ -21,3 +21,10 @@ def test_a_home_folder_that_does_not_exist_is_named(world):
     slip = world.folder / "slip.toml"
     slip.write_text(re.sub(r'"[^"]*mirror\.db"', '"~no-such-user/mirror.db"', config.read_text()))
     assert "home folder" in world.run("status", "--config", str(slip), code=2).err
+
+
+def test_a_path_that_is_not_text_is_refused_before_a_file_is_made(world):
+    loaded(world)
+    for target in ("new\udce9.db", "new.db\r"):
+        assert "Name another file" in world.run("move", "--to", target, code=2).err
+    assert not list(world.folder.glob("new*"))
