@@ -203,7 +203,8 @@ def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[
     if chosen := [row for row in allowed if row.progress.indexing != "none"]:
         return [row for row in chosen if row.progress.binding or row.state in (State.HALTED, State.BLOCKED)]
     if matched:
-        lack = "have search = false" if allowed else "are private. Name one, or ask for private streams with --private"
+        unindexed = "have no search index. A worker with search = true builds it while it follows them"
+        lack = unindexed if allowed else "are private. Name one, or ask for private streams with --private"
         raise Misconfigured(f"The streams that match {pattern!r} {lack}.")
     raise Misconfigured(f"No stream with text to search matches {pattern!r}. The mirror holds: {listed(rows)}.")
 

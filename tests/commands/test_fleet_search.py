@@ -118,3 +118,12 @@ def test_the_index_follows_the_settings_with_no_reload_and_survives_a_writer_tha
         texts(world, "zebras")
     if world.destination.kind == "sqlite":
         assert not world.rows("SELECT rowid FROM witness_search WHERE words MATCH 'zebr*'")
+
+
+def test_a_glob_of_streams_with_no_index_says_what_builds_one(world):
+    world.stream["search"] = False
+    world.source.create("Old zebras")
+    world.once()
+    world.stream["search"] = True
+    error = " ".join(world.run("search", "*", "zebras", code=2).err.split())
+    assert "A worker with search = true builds it" in error and "search = false" not in error
