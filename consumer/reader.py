@@ -242,5 +242,5 @@ def require_sound(row: StreamRow) -> None:
 
 def require_verified(row: StreamRow, now_millis: int, seconds: float) -> None:
     verified = row.report.verified_millis
-    if verified is None or abs(now_millis - verified) > seconds * 1000:
+    if verified is None or not abs(now_millis - verified) <= seconds * 1000:  # so that NaN admits nothing
         raise Stale(f"{row.name} has not been verified within the last {seconds:g} s.", "not_verified")

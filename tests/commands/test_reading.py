@@ -60,6 +60,8 @@ def test_the_reader_and_the_plain_sql_refuse_the_same_streams(world):
         assert len(world.rows(query, [now])) == len(list(mirror.records(STREAM))) == 42
         with reader(world, verified_within=0, allow_stale=True) as exacting:
             assert (reason(exacting.get, "x"), world.rows(query, [now + 3_600_000])) == ("not_verified", [])
+        with reader(world, verified_within=float("nan")) as unbounded:
+            assert reason(unbounded.get, "x") == "not_verified"
         world.use_key("qdb1_unknown")
         world.once(code=4)
         assert (reason(mirror.get, "x"), world.rows(query, [0])) == ("unauthorized", [])
