@@ -87,7 +87,7 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
     if name in config.members:
         say(f"It stays dropped. To follow it again: `consumer discover --again {name}`")
     elif name in config.streams:
-        say(f"Next: remove [streams.{name}] from {path}, or a worker's next start brings it back, empty.")
+        say(f"Next: remove [streams.{name}] from {path}, or a worker's next start halts it or loads it anew.")
 
 
 def holdings(sql: Sql, row: StreamRow) -> dict[str, int]:
@@ -105,7 +105,7 @@ def in_all(held: Iterable[Mapping[str, int]]) -> str:
 def report_many(config: Config, pattern: str, outcome: many.Outcome, emptiable: bool, as_json: bool) -> NoReturn:
     total = f"Dropped {many.counted(outcome)}: {in_all(it['deleted'] for it in outcome.done.values())}."
     if written := [name for name in outcome.names if name in config.streams and name not in config.members]:
-        total += f" Remove {listed(written)} from the config, or a worker's next start brings them back, empty."
+        total += f" Remove {listed(written)} from the config, or a worker's next start halts them or loads them anew."
     step = (
         f"to empty the copies that handlers, receivers and sinks keep, run {command('drop', pattern, '--everywhere')}"
     )

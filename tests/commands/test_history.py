@@ -118,6 +118,7 @@ def test_drop_says_what_it_would_delete_and_needs_confirming(repaired):
     assert (code, listed in shown, len(repaired.mirror())) == (1, True, 42)
     code, shown = on_a_terminal(repaired, "drop", STREAM, typed="y\n")
     assert (code, f"remove [streams.{STREAM}]" in shown, repaired.state()) == (0, True, None)
+    assert "halts it or loads it anew" in " ".join(shown.split())
 
 
 @pytest.mark.both
