@@ -62,7 +62,7 @@ def move(
         done = moving.move(source, target, partial(agree, yes=yes), advance)
     if as_json:
         return print_json(done._asdict())
-    say(f"Moved {done.records:,} records of {done.streams:,} streams to {done.target}.")
+    say(f"Moved {done.records:,} records of {done.streams:,} stream{'s' * (done.streams != 1)} to {done.target}.")
     if done.tables_left:
         say(f"These tables stayed behind: {', '.join(done.tables_left)}.")
     say(f"Next: set [destination] to the new mirror in {path}, start the workers, and point your readers there.")

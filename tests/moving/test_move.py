@@ -179,7 +179,7 @@ def killed_at(moment):
     return partial(around_each_commit, partial(die_at, moment))
 
 
-COPIED = 5
+BEFORE_COPY_COMMITS, COPIED = 6, 7
 
 
 @pytest.mark.slow
@@ -218,6 +218,18 @@ def test_an_interrupted_move_can_be_cancelled_and_its_copy_is_never_used(world, 
     assert "unfinished copy" in mover.run(code=2).err and "unfinished copy" in mover.refusal(mover.target)
 
 
+def test_a_target_whose_copy_was_killed_is_not_taken_for_a_new_mirror(world, mover):
+    world.source.write(5, "creates")
+    world.once()
+    mover.run(before=killed_at(BEFORE_COPY_COMMITS), code=-signal.SIGKILL)
+    assert not mover.target.rows("SELECT 1 FROM witness_records") and "unfinished copy" in mover.refusal(mover.target)
+    mover.use(mover.target)
+    assert "unfinished copy" in world.once(code=2).err
+    mover.use(mover.source)
+    mover.run()
+    assert dict(mover.target.rows("SELECT record_id, record FROM memories")) == world.source.visible()
+
+
 def interrupt_the_copy():
     from consumer.store.moving import copying
 
@@ -239,7 +251,7 @@ def test_a_copy_that_differs_or_is_interrupted_is_undone_and_the_old_mirror_stay
     world.once()
     assert "witness_records differs" in mover.run(before=spoil_the_copy, code=1).err
     assert "Interrupted" in mover.run(before=interrupt_the_copy, code=1).err
-    assert not mover.target.exists()
+    assert not mover.target.rows("SELECT 1 FROM witness_records")
     world.once()
     mover.run()
 

@@ -1,7 +1,7 @@
 """Moves a mirror to another database, so that at no moment do two of them take writes.
 
-Each of four transactions can be the last before a kill: stop the old mirror's writes, make and check the copy,
-retire the old mirror, and open the new one.
+Each of five transactions can be the last before a kill: reserve the target, stop the old mirror's writes, make and
+check the copy, retire the old mirror, and open the new one.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from consumer.store.moving.copying import copy_mirror
 MOVE_LOCK = Lock(0, STREAMS_MAX + 1)  # each lower lease may be a put-back's
 SENDERS_MAX = 1000  # PostgreSQL has room for only so many locks
 SENDERS_SECONDS = 10
+NO_COPY = ""  # the id in a target that is reserved and still empty
 
 
 class Place(NamedTuple):
@@ -110,6 +111,8 @@ def holds_copy(target: Place, note: Move | None) -> bool:
             if found is None and new.location == retired.other:  # the move is complete
                 return True
         raise Moved(retired)
+    if is_reserved(found):
+        return False
     what = {"retired": "a retired mirror", "arriving": "an unfinished copy from another move"}
     if found is None or found.stage not in what:  # it may be the only one, so nobody is told to delete it
         raise Misconfigured(
@@ -121,15 +124,22 @@ def holds_copy(target: Place, note: Move | None) -> bool:
     )
 
 
+def is_reserved(note: Move | None) -> bool:
+    return note is not None and note.id == NO_COPY
+
+
 def make_copy(old: Database, new: Database, advance: Callable[[float], None]) -> Move:
-    """Returns the old mirror's note. A copy that fails leaves nothing, and the old mirror takes writes again."""
+    """Returns the old mirror's note. A copy that fails leaves no record, and the old mirror takes writes again."""
+    with new.edit() as editor:  # or after a kill a worker would take the target for a new mirror, with no witness
+        if "witness_schema" not in editor.names():
+            migrate(editor)
+            mark(editor, Move("arriving", NO_COPY, old.location))
     note = Move("leaving", uuid.uuid4().hex, new.location)
     stop_writes(old, note)
     with new.edit() as editor:
         try:
-            if "witness_schema" in editor.names():
+            if not is_reserved(schema.move_of(editor.sql)):
                 raise Misconfigured("A mirror was made in the target meanwhile. Name a new file or schema.")
-            migrate(editor)
             copy_mirror(old, editor, advance)
             mark(editor, Move("arriving", note.id, old.location))
         except BaseException:
