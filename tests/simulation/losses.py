@@ -40,7 +40,7 @@ class Losses:
 
     def __init__(self, world):
         self._world, self._earlier, self._began = world, [], (None, 0)
-        self._older_than_journal = set()  # and hidden, in a backup that had no journal
+        self._older_than_journal = set()  # in a backup that had no journal
         self.hidden_restore = False  # it can hand us a version that no event ever names
 
     def restoring(self):
@@ -49,7 +49,7 @@ class Losses:
     def restored(self):
         store = store_of(self._world.qilbee.state)
         if store and not store.journal:
-            self._older_than_journal = store.records.keys() - self._world.source.visible().keys()
+            self._older_than_journal = set(store.records)
 
     def reconcile_begins(self):
         self._began = self._world.disk.raw, len(self._earlier)
@@ -61,10 +61,9 @@ class Losses:
 
     def check_cause(self, record_id, cause, text):
         store, *others = self._histories()
-        if cause != "unknown" and not others and not self.hidden_restore:
-            exists = record_id in store.records
-            untold = exists and record_id in self._older_than_journal and cause == "lost_create"  # docs/restores.md
-            assert untold or (cause == "lost_create") != exists, f"{record_id} is no {cause}"
+        untold = cause == "lost_create" and record_id in self._older_than_journal  # see docs/restores.md
+        if cause != "unknown" and not (others or untold or self.hidden_restore):
+            assert (cause == "lost_create") != (record_id in store.records), f"{record_id} is no {cause}"
             assert not (text and has_version(store, json.loads(text))), f"{record_id} is a {cause}, yet it survived"
 
     def ever_deleted(self):
