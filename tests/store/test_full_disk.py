@@ -35,9 +35,13 @@ def read_only_rows(path, query, params=()):
         return db.execute(query, params).fetchall()
 
 
+def enlarge(disk):
+    subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
+
+
 def fill(disk):
     with contextlib.suppress(OSError), open(disk / "filler", "ab", buffering=0) as file:
-        for _ in range(2000):
+        for _ in range(20_000):
             file.write(b"x" * 4096)
 
 
@@ -78,6 +82,7 @@ def test_a_halt_is_stored_after_writes_have_used_up_the_disk(world, disk, reader
 
 
 def test_runs_that_start_on_a_full_disk_store_the_halt_of_every_stream(world, disk):
+    enlarge(disk)  # or the WAL of the first loads could fill it too soon
     others = [world.qilbee.partition(agent_id=f"agent-{n}") for n in range(20)]
     for number in range(20):
         world.add_stream(f"other-{number}", f"agent-{number}")
@@ -104,7 +109,7 @@ def test_a_block_is_stored_and_the_worker_goes_on_once_there_is_room(world, disk
     world.use_key("not-the-key")
     world.until_state("blocked", "unauthorized")
     refused(world, 4, "blocked")
-    subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
+    enlarge(disk)
     world.use_key(world.qilbee.key)
     until_idle(world)
 
