@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.commands.support import halted, loaded
+from tests.commands.support import APPLY, halted, loaded
 from tests.support.world import STREAM
 
 
@@ -65,6 +65,19 @@ def test_a_worker_that_runs_while_it_looks_for_later_events_raises_no_alarm(worl
     world.faults.add("/changes", before=lambda: world.run("run", "--once"))
     assert verify(world)["removed"] == 0
     assert derived not in world.mirror()
+
+
+def test_drift_that_a_reconcile_mends_during_the_verify_is_not_reported(world):
+    ids = loaded(world)
+    with world.source.unjournaled():
+        world.source.delete(ids[0])
+
+    def reconcile_once_it_is_found():  # the first diagnose confirms the second read
+        world.faults.add("/diagnose", skip=1, before=lambda: world.run(*APPLY))
+
+    world.faults.add("/batch", after=reconcile_once_it_is_found)
+    assert "was reconciled during the verify" in world.run("verify", STREAM, code=1).err
+    assert verify(world)["removed"] == 0
 
 
 def test_a_row_whose_own_or_inherited_expiry_has_passed_is_no_drift(world):

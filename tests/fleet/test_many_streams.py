@@ -95,5 +95,6 @@ def test_five_hundred_streams_fail_over_and_their_status_stays_readable(world):
     writer.kill()
     for source in sources.values():
         source.write(1, "creates")
-    eventually(lambda: world.rows("SELECT count(*) FROM memories") == [(998,)], seconds=60, every=0.5)
+    unblocked = "SELECT count(*) FROM memories WHERE stream <> ?"
+    eventually(lambda: world.rows(unblocked, [STREAM]) == [(998,)], seconds=60, every=0.5)
     assert standby.stop().code == 0

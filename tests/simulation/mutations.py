@@ -72,7 +72,7 @@ MUTATIONS = {
     "a sink that is behind is not verified": ("delivery/comparison.py", "if reached >= needed:", "if True:", "verified_only_as_far_as_it_has_come"),
     "a change of inherited expiry takes a position": ("store/transaction.py", "if key <= self._last_committed", "if False", "expiry_that_a_reconcile_changes"),
     "a restored cursor numbers its full epoch anew": (PLAN, "if self._end.full and previous is None:", "if False:", "restored_to_the_start_of_a_refill"),
-    "a verify that a reconcile overlapped reports no drift": ("engine/jobs/verify.py", "and stream.progress.epoch != epoch:", "and False:", "seed_that_once_failed"),
+    "a verify that a reconcile overlapped reports no drift": ("engine/jobs/verify.py", "and stream.progress.epoch != epoch:", "and False:", "reconcile_mends_during_the_verify"),
     "a row that a worker changed during a verify is no drift": ("engine/jobs/verify.py", "if now.get(key) == texts.get(key)", "", "while_it_looks_for_later_events"),
     "a notice waits for a full epoch that is due": (PLAN, "or self.state.in_full or", "or self._end.full or", "still_hears_of_the_next_halt"),
     "a scan replaces the evidence beside a row": ("store/transaction.py", "self.records.notes(step.evidence)", "pass", "latest_note_and_evidence"),
