@@ -138,6 +138,10 @@ def a_stuck_handler_starves_the_watchdog():
         HANG.touch()
         sh(f"{CONSUMER} sandbox write 1 --mix creates --dir /sandbox")
         assert 'hanging.py", line' in until_killed_by_watchdog(pid, KILLED_WITHIN_SECONDS, f"rm {HANG}")
+    sh("systemctl reload witness-consumer")
+    until_status("1 blocked")
+    sh("consumer-admin detach search-cache handler")
+    until_status("1 following")
 
 
 def a_stuck_write_starves_the_watchdog():
