@@ -38,7 +38,8 @@ PASSING = {
 @pytest.mark.parametrize("kind", PASSING)
 def test_passing_trouble_on_any_route_is_retried(world, kind):
     world.source.write(20, "mixed")
-    world.faults.add("/query", after=lambda: world.source.write(20, "mixed"), skip=1)
+    # After each listing, since a load that starts again takes in earlier writes, and would leave the feed nothing.
+    world.faults.add("/query", after=lambda: world.source.write(20, "mixed"), skip=1, times=10)
     faults = [world.faults.add(route, **PASSING[kind]) for route in ROUTES]
     world.once()
     assert [fault.fired for fault in faults] == [1] * len(ROUTES)
