@@ -1,4 +1,4 @@
-"""The values that pass between a source, the engine, the store and a user's handler. No I/O."""
+"""Defines the values that pass between a source, the engine, the store and a user's handler. It does no I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NewType, Protocol
@@ -14,7 +14,7 @@ Indexing = Literal["words", "stems", "none"]
 """What a stream's search index holds."""
 
 BatchReason = Literal["load", "change", "correction", "backfill"]
-RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled", "dropped"]
+RemovalReason = Literal["deleted", "expired", "hidden", "source_changed", "reconciled", "dropped", "skipped"]
 
 
 class Record(Struct, gc=False):
@@ -36,12 +36,14 @@ class Record(Struct, gc=False):
 
     @property
     def data(self) -> dict[str, Any]:
-        """The record's JSON, parsed anew on each use."""
+        """Returns the record's JSON, parsed anew on each use."""
         parsed: dict[str, Any] = jsontext.parse(self.json)
         return parsed
 
 
 class Removal(Struct, frozen=True, gc=False):
+    """Says that a record has left the mirror, and why."""
+
     record_id: str
     reason: RemovalReason
 
@@ -74,7 +76,7 @@ class Rows(Protocol):
 
 
 class Db(Protocol):
-    """A handler's way into the open transaction. Placeholders are `?` on both databases."""
+    """Lets a handler run SQL in the open transaction. Placeholders are `?` on both databases."""
 
     def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows: ...
 
@@ -85,27 +87,27 @@ class StoredRow(Struct, array_like=True, gc=False):
     revision: int
     expires_at_millis: int | None
     evidence: str | None = None
-    key: int = 0  # the row's own id
+    key: int = 0  # The row's own id.
 
 
 class StoredMark(Struct, array_like=True, gc=False):
-    """What is left of a removed row."""
+    """Describes the mark that a removed row leaves."""
 
     reason: str
     evidence: str | None
 
 
 class Note(Struct, gc=False):
-    """A source's own reminder about one record."""
+    """Holds a reminder that a source stores for one record, such as a read that it must make again."""
 
-    due: int  # the source position from which `Lookup.due` returns it
+    due: int  # `Lookup.due` returns the note from this source position on.
     text: str
 
 
 class StoredNote(Struct, array_like=True, gc=False):
     """A record's note, if it has one, and its latest evidence, if that is known here."""
 
-    due: int | None  # in the store's own form
+    due: int | None  # This is in the store's own form.
     text: str | None
     evidence: str | None
 
@@ -122,24 +124,24 @@ class Gap(Struct, frozen=True):
 
 
 class Step(Struct):
-    """What a source asks one transaction to write. With no `witness`, the stored one stays."""
+    """Lists what a source asks one transaction to write. With no `witness`, the stored one stays."""
 
     witness: Witness | None = None
     puts: Sequence[Record] = ()
-    removals: Sequence[Removal] = ()  # may name a record that has no row
+    removals: Sequence[Removal] = ()  # A removal may name a record that has no row.
     changes: Sequence[Change] = ()
     gaps: Sequence[Gap] = ()
-    evidence: Mapping[str, str] = {}  # by id: what vouches for its row or its mark. Only the source reads it
-    at_millis: int = 0  # the latest time that the source has shown
-    notes: Mapping[str, Note | None] = {}  # by id. None deletes a record's note
+    evidence: Mapping[str, str] = {}  # By id, what justifies the row or the mark. Only the source reads it.
+    at_millis: int = 0  # The latest time that the source has shown.
+    notes: Mapping[str, Note | None] = {}  # These are by id. None deletes a record's note.
 
 
 class Verdict(Struct, frozen=True):
-    """A clean check of the witness. An unclean one raises."""
+    """Holds the figures from a diagnose that found nothing wrong. Any other diagnose raises."""
 
-    pending: int | None = None  # the server's own figure
+    pending: int | None = None  # The backlog, as the server counts it.
     lag_seconds: float | None = None
-    idle: bool = False  # nothing is left to fetch or apply
+    idle: bool = False  # Nothing is left to fetch or apply.
 
 
 class ScanPage(Struct):
@@ -150,14 +152,14 @@ class ScanPage(Struct):
     """
 
     witness: Witness
-    resume: str | None  # None on the last page
+    resume: str | None  # It is None on the last page.
     records: Sequence[Record] = ()
     complete: bool = False
     after: str = ""
     through: str | None = None
     fraction: float | None = None
     gaps: Sequence[Gap] = ()
-    evidence: str | None = None  # for every row that it puts or removes
+    evidence: str | None = None  # It applies to every row that the page puts or removes.
 
 
 class Reading(Struct):

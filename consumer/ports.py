@@ -1,13 +1,12 @@
-"""What the engine asks of a source, and what a source may ask about the mirror.
+"""Defines what the engine asks of a source, and what a source may ask about the mirror.
 
-A source subclasses `Source`, and each optional protocol that it fulfils.
+A source subclasses `Source`, and each optional protocol that it supports.
 """
 
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, runtime_checkable
 
-from consumer.base.secrets import Key
+from consumer.base.files import Key
 from consumer.model import Gap, Reading, Record, ScanPage, Step, StoredMark, StoredNote, StoredRow, Verdict, Witness
 
 T = TypeVar("T")
@@ -33,77 +32,97 @@ class View(NamedTuple):
 
 
 class Due(NamedTuple):
-    """Ids to read again: those whose note is due, and those that may have expired."""
+    """The ids that must be read again, because their note has fallen due or their record may have expired."""
 
     notes: dict[str, str]
     expired: dict[str, int]  # each with its expiry, the earliest first
     next_expiry_millis: int | None
-    any_notes: bool  # due or not
+    any_notes: bool  # whether the stream has any note, due or not
 
 
 class Lookup(Protocol):
-    """One stream's rows, in one snapshot. An id with nothing stored is absent from an answer."""
+    """Reads one stream's rows from one snapshot of the mirror. An answer leaves out any id with nothing stored."""
 
-    def held(self, ids: Collection[str]) -> dict[str, StoredRow]: ...
-    def marks(self, ids: Collection[str]) -> dict[str, StoredMark]: ...
-    def texts(self, ids: Collection[str]) -> dict[str, str]: ...
-    def notes(self, ids: Collection[str]) -> dict[str, StoredNote]: ...
-    def due(self, position: int, expired_by_millis: int, limit: int) -> Due: ...
-    def seen(self, event_ids: Collection[str]) -> set[str]: ...
-    def gaps(self) -> list[Gap]: ...
+    def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
+        """Returns the rows of these records, without their JSON."""
+
+    def marks(self, ids: Collection[str]) -> dict[str, StoredMark]:
+        """Returns the marks that the removal of these records left."""
+
+    def texts(self, ids: Collection[str]) -> dict[str, str]:
+        """Returns the stored JSON of these records."""
+
+    def notes(self, ids: Collection[str]) -> dict[str, StoredNote]:
+        """Returns the notes that the source has stored about these records."""
+
+    def due(self, position: int, expired_by_millis: int, limit: int) -> Due:
+        """Returns the notes that are due at `position`, and the rows that have expired by that time."""
+
+    def seen(self, event_ids: Collection[str]) -> set[str]:
+        """Returns those of these event ids that have already been applied."""
+
+    def gaps(self) -> list[Gap]:
+        """Returns the stored gaps, which are the stretches of history that the mirror is known to lack."""
 
     def deliveries(self, limit: int) -> dict[str, str]:
-        """Pushed events that wait to be applied, by id."""
+        """Returns the pushed events that are waiting to be applied, by id."""
 
 
 class Bookkeeping(Lookup, Protocol):
-    """What a source may store for itself, in the transaction of a step. It uses only what it needs."""
+    """Lets a source store its own state in the transaction of a step. A source uses only what it needs."""
 
     def add_seen(self, event_ids: Sequence[str]) -> None:
         """Remembers new event ids, for a source that may repeat them."""
 
     def use_deliveries(self, event_ids: Collection[str]) -> None:
-        """Takes pushed events out of the inbox."""
+        """Takes these pushed events out of the inbox, because this step applies them."""
 
 
 class Follower(Protocol):
-    """The engine's side of a running feed."""
+    """The calls that a running feed can make to the engine."""
 
     async def look(self, question: Callable[[Lookup], T]) -> T:
-        """Sees every step that has been applied."""
+        """Runs `question` on a snapshot of the mirror that includes every step applied so far."""
 
     def diagnosed(self, verdict: Verdict) -> None:
-        """The server has just confirmed the feed's position."""
+        """Reports that the server has just confirmed the feed's position."""
 
     def caught_up(self, at_millis: int) -> None:
-        """All that the source had at that time is now applied and durable."""
+        """Reports that everything the source had at that time is now applied and durable."""
+
+    async def rest(self, seconds: float) -> bool:
+        """Sleeps between two polls. It ends early, and returns True, if an application is waiting for the stream."""
 
     def now_millis(self) -> int:
-        """Our own clock."""
-
-    def short_of_memory(self) -> bool:
-        """Whether other work needs some of the room in which a feed fetches ahead."""
+        """Returns the time by our own clock."""
 
 
 Confirmed = Callable[[Bookkeeping], Step]
-"""Confirmed pages. Called once, inside the transaction, it decides what they change."""
+"""Returns the changes of some confirmed pages. The writer calls it once, inside the transaction."""
+
+Linger = Callable[[Callable[[], object]], bool]
+"""Keeps a transaction open until a condition holds, or for a moment at most. False means that it must commit now."""
 
 
 class Feed(Protocol):
-    """One attempt at following. Any error ends it, and so drops what it has fetched."""
+    """One attempt at following a stream. Any error ends the attempt, and drops what it has fetched."""
 
     async def run(self) -> None:
-        """Fetches, reads and diagnoses ahead, within bounds, until cancelled."""
+        """Fetches, reads and diagnoses pages ahead of the writer, within its limits, until it is cancelled."""
 
     async def confirmed(self) -> Confirmed | None:
-        """Waits for the next pages. Asking again says that the last ones are durable.
+        """Waits for the pages that begin a transaction. Returns None when a feed opened with `once` has finished."""
 
-        None means that a feed opened with `once` has done its work.
-        """
+    def more(self, linger: Linger) -> Confirmed | None:
+        """Returns further pages for the open transaction, or None to commit it. It runs in the writer's thread."""
+        return None
+
+    async def committed(self) -> None:
+        """Tells the feed that all the pages that it has handed over are durable."""
 
 
 class ResumePoint(NamedTuple):
-    """What the destination holds about a stream's position. A blank stream has neither."""
+    """What the destination has stored about a stream's position. Both fields are None for a new stream."""
 
     witness: Witness | None
     receipt: str | None  # the last commit that the server acknowledged
@@ -119,7 +138,10 @@ class OpenFeed(Protocol):
 
 
 class Diagnosis(NamedTuple):
-    """A clean diagnose. It is the only way to a feed, so none starts from a position that was not diagnosed."""
+    """The result of a diagnose that found nothing wrong.
+
+    Only this can open a feed, so no feed starts from a position that was not diagnosed.
+    """
 
     verdict: Verdict
     open_feed: OpenFeed  # needs a witness
@@ -131,36 +153,49 @@ class Source(Protocol):
     kind: str  # its name in the registry
     server: str
     binding: dict[str, str | None]
-    """What a mirror belongs to. The URL is no part of it."""
+    """Identifies the data that the mirror copies. It leaves out the URL, so that a server can move."""
     key: Key
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
-        """Checks the key and the witness. Only this raises a halt that rests on positions."""
+        """Checks the key and the witness. No other method may raise a halt because of what positions show."""
 
     def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
-        """Lists the records. A new scan starts with an empty page that holds its first witness.
+        """Lists the records, page by page. A new scan starts with an empty page that holds its first witness.
 
-        Raises `Diverged` when the history that it began in is gone.
+        Raises `Diverged` if the server no longer has the history in which the scan began.
         """
 
     def parse(self, text: str) -> Record:
         """Rebuilds a record from its stored JSON."""
 
     async def holds(self, witness: Witness) -> bool:
-        """Whether the server's history still holds all that this witness covers."""
+        """Asks whether the server's history still holds everything that this witness covers."""
 
     async def describe(self, point: ResumePoint, trail: Sequence[tuple[int, Witness]]) -> dict[str, Any]:
-        """The positions of both sides for an operator, with the fork if `trail` shows one."""
+        """Returns our position and the server's, for an operator.
+
+        If `trail` shows where the two histories fork, that is included.
+        """
 
     async def now_millis(self) -> int:
-        """The source's clock, asked for afresh. Unless it stepped back, no earlier call can have returned more."""
+        """Asks the source for its time.
+
+        No earlier call can have returned a later time, unless its clock stepped back.
+        """
+
+    async def is_empty(self) -> bool:
+        """Says whether the source is known to hold no record.
+
+        It is called only after `diagnose` has raised `Waiting`.
+        """
+        return False
 
     def revise(self, listed: Record, stored: str | None) -> Record:
-        """What the mirror should hold, given a listed record and the stored text."""
+        """Returns the record that the mirror should hold, given the listed record and the stored JSON."""
         return listed
 
     def gaps_between(self, lost: Witness, found: Witness) -> list[Gap]:
-        """The events that a reconcile from `lost` to `found` cannot bring back."""
+        """Returns the stretches of events that a reconcile from `lost` to `found` cannot bring back."""
         return []
 
 
@@ -172,22 +207,25 @@ class Checkpointed(Protocol):
     """The least time between commits. With None, the engine paces them."""
 
     def page_behind(self, point: ResumePoint) -> bool:
-        """Whether a page's worth of positions is uncommitted."""
+        """Says whether the checkpoint is at least one full page behind the witness."""
 
     def uncommitted(self, point: ResumePoint) -> bool:
-        """Whether the checkpoint, as last read or moved, or the receipt is behind."""
+        """Says whether a commit is needed, because the last known checkpoint or the stored receipt is behind."""
 
     async def commit(self, point: ResumePoint) -> str | None:
         """Brings the checkpoint up to the witness, and returns the receipt. After an error, diagnose again."""
 
     async def recovery_command(self, witness: Witness, evidence: str) -> str:
-        """The command that moves the checkpoint to `witness`, backwards too."""
+        """Builds the command that moves the checkpoint to `witness`, even if that is backwards."""
 
     async def recover(self, command: str) -> tuple[str, dict[str, Any]]:
-        """Sends that command, as often as need be. Returns the receipt to store, and the server's own to show."""
+        """Sends that command, which is safe to repeat.
+
+        Returns the receipt to store, and the server's own receipt to show.
+        """
 
     async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
-        """The same witness, with a receipt for the checkpoint as someone else has left it."""
+        """Accepts a checkpoint that someone else has moved back, and returns the same witness with a receipt for it."""
 
 
 @runtime_checkable
@@ -195,47 +233,26 @@ class Verifiable(Protocol):
     """A source that can read records by id, so that a mirror's content can be verified while it changes."""
 
     scan_needs_verify: bool = False
-    """Whether a restore can spoil a scan unseen."""
+    """True if a restore during a scan could go unnoticed, so that a verify must follow each scan."""
 
-    async def read(self, ids: Sequence[str]) -> Reading: ...
+    async def read(self, ids: Sequence[str]) -> Reading:
+        """Reads these records, and returns them with a witness that covers what was read."""
 
     def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
-        """The ids that later events name, up to the present, each list with where to go on from."""
+        """Yields the record ids of the events from `witness` to the present.
+
+        Each list comes with the witness to continue from.
+        """
 
     def reached(self, witness: Witness, other: Witness) -> bool | None:
-        """Whether all that `other` covers has been applied at `witness`. None: they cannot be compared."""
+        """Says whether a mirror at `witness` has applied all that `other` covers, or None if the two cannot be
+        compared.
+        """
         return None
 
+    async def includes(self, witness: Witness, goal: Witness) -> bool:
+        """Asks the server whether a mirror at `witness` has all that the source held when `read` returned `goal`."""
+
     def comparable(self, record: Record) -> bool:
-        """Whether an event announces this state of a record, so that a mirror without it is wrong."""
+        """Says whether the feed announces this state of a record. Only then is a mirror wrong to lack it."""
         return True
-
-
-class Journal(Protocol):
-    """A feed's storage on the server, for the `activate` and `audit` commands."""
-
-    async def activate(self) -> tuple[int, bool]:
-        """Returns the baseline, and whether the journal was active before."""
-
-    async def audit(self, on_progress: Callable[[float | None], None]) -> dict[str, Any]: ...
-
-
-class Delivery(NamedTuple):
-    """An event that a source has pushed to us."""
-
-    event_id: str
-    digest: str  # of the body as it was sent
-    event: str | None  # None for a test delivery
-
-
-class Intake(Protocol):
-    """Checks the deliveries for one stream. Its methods block, and run in the listener's threads."""
-
-    keys_file: Path
-    body_bytes_max: int
-
-    def reload(self) -> None:
-        """Reads the signing keys again. If it raises, the earlier ones stay."""
-
-    def accept(self, headers: Sequence[tuple[str, str]], body: bytes, now: float) -> Delivery:
-        """Raises `InvalidDelivery`."""

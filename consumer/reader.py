@@ -3,26 +3,26 @@
 import contextlib
 import json
 import os
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Self
 
-import msgspec
-
-from consumer.base.globs import is_glob, matching
-from consumer.base.text import listed, millis_of
-from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured
+from consumer import registry
+from consumer.base.selection import is_glob, matching, only_stream, shared_scope
+from consumer.errors import Misconfigured, NoStream, Stale
+from consumer.events import Event, Follower, bookmarks_in
 from consumer.model import Record
-from consumer.ops.status import stored_statuses
-from consumer.reasons import Reason, State
-from consumer.sources import registry
-from consumer.store import changes, open_database, schema, search, streams, visible
-from consumer.store.changes import Applied
-from consumer.store.database import Database, Sql, storable
+from consumer.ops.status import Status, stored_statuses
+from consumer.reasons import NOT_LOADED, NOT_VERIFIED, Reason, is_recent
+from consumer.store import log, open_database, schema, search, streams
+from consumer.store.database import Sql, storable
+from consumer.store.log import Applied
+from consumer.store.records import visible_records
 from consumer.store.search import Hit
-from consumer.store.sqlite import late_reports
 from consumer.store.streams import StreamRow
+from consumer.text import listed, millis_of
 
 __all__ = ["Applied", "Hit", "Mirror", "Stale", "Status"]
 
@@ -30,37 +30,11 @@ PAGE_RECORDS = 200
 HITS_MAX = 1000
 
 
-class Stale(ConsumerError):
-    """The mirror may not equal its source. `reason` is a halt's or a block's, or starts with `not_`."""
-
-    def __init__(self, message: str, reason: str, exit_code: int = 1) -> None:
-        super().__init__(message)
-        self.reason, self.exit_code = reason, exit_code
-
-
-class Status(msgspec.Struct, frozen=True):
-    """One stream, as `consumer status --json` gives it, with its scope."""
-
-    name: str
-    source: str
-    state: str
-    reason: str | None
-    message: str | None
-    pending_positions: int | None
-    verified_at: str | None
-    epoch: int
-    records: int
-    position: int
-    source_position: int | None
-    coverage_gaps: int
-    scope: dict[str, str | None]
-
-
 class Mirror:
-    """A mirror, by its SQLite path or PostgreSQL URL. Safe to share between threads.
+    """Reads a mirror, given its SQLite path or PostgreSQL URL. Threads can share it.
 
-    Each read raises `Stale` if its stream is halted, blocked or not yet loaded, unless `allow_stale`.
-    With `verified_within`, it also does if the last clean check is older than that many seconds.
+    Each read raises `Stale` if its stream is not `readable`, unless `allow_stale` is set. With `verified_within`, it
+    also raises `Stale` if the last clean check is older than that many seconds.
     """
 
     def __init__(
@@ -73,6 +47,7 @@ class Mirror:
     ) -> None:
         self._database = open_database(os.fspath(url), "read", schema)
         self._allow_stale, self._verified_within = allow_stale, verified_within
+        self._closed = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -81,40 +56,92 @@ class Mirror:
         self.close()
 
     def close(self) -> None:
+        """Closes the connections, and ends any `follow` that is waiting."""
+        self._closed.set()
         self._database.close()
 
     def get(self, stream: str, record_id: str) -> Record | None:
+        """Returns the record, or None if it does not exist or has expired."""
         with self._snapshot(stream) as (sql, row, now):
-            return next(iter(visible.in_order(sql, row.id, now, "=", record_id, 1)), None)
+            return next(iter(visible_records(sql, row.id, now, "=", record_id, 1)), None)
 
     def records(self, stream: str) -> Iterator[Record]:
-        """Every record, in id order. Each page has a snapshot of its own, so a slow loop holds nothing open."""
+        """Yields every record in id order. Each page has its own snapshot, so a slow loop holds nothing open."""
         after, epoch = "", None
         while True:
             with self._snapshot(stream) as (sql, row, now):
                 if epoch not in (None, row.progress.epoch) and not self._allow_stale:
                     raise Stale(f"{stream} was reconciled while it was being read. Read it again.", Reason.RECONCILING)
-                page, epoch = visible.in_order(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
+                page, epoch = visible_records(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
             yield from page
             if len(page) < PAGE_RECORDS:
                 return
             after = page[-1].record_id
 
     def changes(self, stream: str, after: int = 0) -> Iterator[Applied]:
-        """Each record's latest put or removal, if its position is past `after`, in order and to the log's end."""
+        """Yields each record's latest put or removal after the position `after`, in order, to the log's end."""
         while True:
             with self._snapshot(stream) as (sql, row, _):
-                if not changes.is_known(sql, row, after):
+                if not log.is_known(sql, row.id, row.progress.position, after):
                     raise Stale(
                         f"The mirror of {stream} was restored, rebuilt or dropped since position {after}, so it may "
                         "have forgotten removals. Empty your copy, and read from 0.",
                         "not_continuous",
                     )
-                page = changes.after(sql, row, after, PAGE_RECORDS)
+                page = log.after(sql, row, after, PAGE_RECORDS)
             yield from page
             if len(page) < PAGE_RECORDS:
                 return
             after = page[-1].position
+
+    def follow(
+        self,
+        streams: str | Sequence[str],
+        after: str | None = None,
+        timeout: float | None = None,
+        *,
+        private: bool = False,
+    ) -> Iterator[Event]:
+        """Yields what happens to the streams that match a name or a glob, and waits for more.
+
+        It starts after the event whose token is `after`, or else from the beginning. It ends after `timeout` seconds
+        with no event. A glob takes in private streams only with `private`.
+        """
+        follower = self._follower(streams, after, private)
+        while events := follower.wait(timeout):
+            yield from events
+
+    async def afollow(
+        self,
+        streams: str | Sequence[str],
+        after: str | None = None,
+        timeout: float | None = None,
+        *,
+        private: bool = False,
+    ) -> AsyncIterator[Event]:
+        """Does what `follow` does, without blocking the caller's event loop."""
+        from consumer.base.runtime import ThreadExecutor  # It imports asyncio, which other readers do not need.
+
+        follower = self._follower(streams, after, private)
+        with contextlib.closing(ThreadExecutor("follow", 1)) as thread:
+            try:
+                while events := await thread.submit(lambda: follower.wait(timeout)):
+                    for event in events:
+                        yield event
+            finally:
+                follower.stopped = lambda: True  # If the caller was cancelled, the thread is still waiting.
+
+    def stream_for(self, *, project_id: str, agent_id: str, mission_id: str | None = None) -> str:
+        """Returns the name of the stream that has this shared scope, or raises `NoStream`."""
+        scope = shared_scope(project_id, agent_id, mission_id)
+        with self._database.read() as sql:
+            schema.require_current(sql)
+            rows = sql.rows(  # A member's scope is known before its first load, which stores the binding.
+                """SELECT s.name, s.binding, coalesce(m.scope, '{}') FROM witness_streams s
+                LEFT JOIN witness_members m ON m.name = s.name WHERE s.dropped = 0"""
+            )
+        scopes = {name: json.loads(binding) or json.loads(member) for name, binding, member in rows}
+        return only_stream([name for name, it in scopes.items() if scope.items() <= it.items()], scope)
 
     def search(
         self,
@@ -130,11 +157,11 @@ class Mirror:
         where: Mapping[str, str | float | bool | None] | None = None,
         private: bool = False,
     ) -> list[Hit]:
-        """Records with every term of `text`, or with `any` of them, that pass every filter. The best come first.
+        """Returns the records that have every term of `text`, or `any` of them, and pass every filter.
 
-        `stream` may be a glob, which takes in private streams only with `private`. `kind` is an episode type. `since`
-        and `until` bound the event time, as Unix milliseconds or as datetimes, which are UTC unless they say otherwise.
-        `where` has the values of top-level keys of the metadata.
+        The best come first. `stream` may be a glob, which takes in private streams only with `private`. `kind` is an
+        episode type. `since` and `until` bound the event time, as Unix milliseconds or as datetimes, which are UTC
+        unless they say otherwise. `where` has the values of top-level keys of the metadata.
         """
         if not 1 <= limit <= HITS_MAX:
             raise Misconfigured(f"A search's limit must be from 1 to {HITS_MAX:,}.")
@@ -152,21 +179,28 @@ class Mirror:
             return search.search(sql, [row for row in rows if row.progress.loaded], query, now)
 
     def streams(self) -> list[Status]:
-        """Every stream, by name, stale ones too."""
+        """Returns the status of every stream, sorted by name. It includes the streams that may not be read."""
         with self._database.read() as sql:
             schema.require_current(sql)
-            return statuses_of(self._database, sql, int(time.time() * 1000))
+            found = stored_statuses(self._database, sql, int(time.time() * 1000))
+            return [found[name] for name in sorted(found)]
 
     def status(self, stream: str) -> Status:
-        """It answers for a stale stream too."""
+        """Returns the stream's status, even if the stream may not be read."""
         with self._database.read() as sql:
             now = int(time.time() * 1000)
             stored_row(sql, stream, now)
-            return next(status for status in statuses_of(self._database, sql, now) if status.name == stream)
+            return stored_statuses(self._database, sql, now)[stream]
+
+    def _follower(self, streams: str | Sequence[str], after: str | None, private: bool) -> Follower:
+        patterns, bookmarks = [streams] if isinstance(streams, str) else streams, bookmarks_in(after) if after else {}
+        return Follower(
+            self._database, patterns, bookmarks, private, self._allow_stale, self._verified_within, self._closed.is_set
+        )
 
     @contextlib.contextmanager
     def _snapshot(self, stream: str) -> Iterator[tuple[Sql, StreamRow, int]]:
-        """The check and the read see the same moment, so a halt cannot fall between them."""
+        """Opens a snapshot and checks in it that the stream is readable, so no halt falls between check and read."""
         with self._database.read() as sql:
             now = int(time.time() * 1000)
             row = stored_row(sql, stream, now)
@@ -176,40 +210,29 @@ class Mirror:
     def _require_readable(self, row: StreamRow, now_millis: int) -> None:
         if not self._allow_stale:
             require_sound(row)
-        if self._verified_within is not None:
-            require_verified(row, now_millis, self._verified_within)
-
-
-def statuses_of(database: Database, sql: Sql, now_millis: int) -> list[Status]:
-    rows = streams.every(sql, now_millis)
-    found = stored_statuses(sql, now_millis, late_reports.read(database, now_millis))
-    return [msgspec.convert(found[name] | {"scope": scope_of(rows[name])}, Status) for name in sorted(found)]
-
-
-def scope_of(row: StreamRow) -> dict[str, str | None]:
-    """The part of its binding that its view shows."""
-    binding, columns = row.progress.binding or {}, registry.descriptor(row.source).view.columns
-    return {column.name: binding.get(column.field or column.name) for column in columns if column.kind == "binding"}
+        if not is_recent(row.report.verified_millis, now_millis, seconds := self._verified_within):
+            raise Stale(f"{row.name} has not been verified within the last {seconds:g} s.", NOT_VERIFIED)
 
 
 def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[StreamRow]:
-    """A stream that has no text, wants no index, or has no journal yet is left out, unless it is halted or blocked."""
+    """Returns the streams that a glob searches. It leaves out those with no text or no index, and new members."""
     schema.require_current(sql)
     rows = streams.every(sql, now_millis)
     matched = [
         rows[name] for name in sorted(matching(rows, pattern)) if registry.descriptor(rows[name].source).searchable
     ]
-    allowed = [row for row in matched if private or scope_of(row).get("visibility") != "private"]
+    allowed = [row for row in matched if private or (row.progress.binding or {}).get("visibility") != "private"]
     if chosen := [row for row in allowed if row.progress.indexing != "none"]:
-        return [row for row in chosen if row.progress.binding or row.state in (State.HALTED, State.BLOCKED)]
+        return [row for row in chosen if not row.left_out]
     if matched:
         unindexed = "have no search index. A worker with search = true builds it while it follows them"
         lack = unindexed if allowed else "are private. Name one, or ask for private streams with --private"
         raise Misconfigured(f"The streams that match {pattern!r} {lack}.")
-    raise Misconfigured(f"No stream with text to search matches {pattern!r}. The mirror holds: {listed(rows)}.")
+    raise NoStream(f"No stream with text to search matches {pattern!r}. The mirror holds: {listed(rows)}.")
 
 
 def require_indexed(row: StreamRow) -> None:
+    """Raises unless the stream has text and a complete search index."""
     if not registry.descriptor(row.source).searchable:
         raise Misconfigured(f"{row.name} has no text to search. Read it with `records` or `get`.")
     if row.progress.indexing == "none":
@@ -222,25 +245,17 @@ def require_indexed(row: StreamRow) -> None:
 
 
 def stored_row(sql: Sql, stream: str, now_millis: int) -> StreamRow:
+    """Returns the stream's row, or raises `NoStream` with the names that the mirror has."""
     schema.require_current(sql)
     if row := streams.named(sql, storable(stream), now_millis):
         return row
     known = listed(streams.every(sql, now_millis))
-    raise Misconfigured(f"The mirror holds no stream {stream!r}. It holds: {known}.")
+    raise NoStream(f"The mirror holds no stream {stream!r}. It holds: {known}.")
 
 
 def require_sound(row: StreamRow) -> None:
-    progress, report = row.progress, row.report
-    if halt := progress.halt:
-        raise Stale(f"{row.name} is halted ({halt.reason}), so its rows may be wrong.", halt.reason, Halt.exit_code)
-    if row.state == State.BLOCKED:
-        said = f"{row.name} is blocked ({report.reason}), so its rows may be out of date."
-        raise Stale(said, report.reason or "blocked", Blocked.exit_code)
-    if not progress.loaded:
-        raise Stale(f"{row.name} has not finished its first load, so it shows no rows yet.", "not_loaded")
-
-
-def require_verified(row: StreamRow, now_millis: int, seconds: float) -> None:
-    verified = row.report.verified_millis
-    if verified is None or not abs(now_millis - verified) <= seconds * 1000:  # so that NaN admits nothing
-        raise Stale(f"{row.name} has not been verified within the last {seconds:g} s.", "not_verified")
+    """Raises `Stale` for a stream that `Progress.refusal` says may not be read."""
+    if (reason := row.progress.refusal) == NOT_LOADED:
+        raise Stale(f"{row.name} has not finished its first load, so the answer would be incomplete.", reason)
+    if reason:
+        raise row.stale(reason, "its rows may be wrong")

@@ -5,7 +5,8 @@ import threading
 import pytest
 from hypothesis import settings
 
-from consumer.sandbox.faults import Faults
+from consumer.sandbox.service import Faults
+from tests.support import defensive  # noqa: F401
 from tests.support.destinations import Cluster, PostgresSchema, SqliteFile
 from tests.support.world import World
 

@@ -10,44 +10,53 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import CancelledError
 from functools import partial
+from pathlib import Path
 
-from consumer.base.backoff import Backoff, persist
 from consumer.base.logs import log
-from consumer.base.runtime import forever
-from consumer.config import BaseStream, Config
-from consumer.engine.handle import Destination
+from consumer.base.runtime import Backoff, forever, retry
+from consumer.config import Config
+from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import ConsumerError, InvalidDelivery, Misconfigured
 from consumer.net.listener import Incoming, Listener, Outgoing
 from consumer.net.network import host_and_port
-from consumer.ports import Delivery, Intake
 from consumer.reasons import Reason
-from consumer.sources import registry
-from consumer.store import inbox, streams
+from consumer.sources.steamcall.deliveries import BODY_BYTES_MAX, Delivery, accept, read_keys
+from consumer.sources.steamcall.settings import SteamCallStream
+from consumer.store import streams
 from consumer.store.database import Sql
+from consumer.store.records import Records
 
 STORE_SECONDS = 10
 STORE_TRIES = 3
-WARNING_GAP_SECONDS = 10  # anyone can reach the port, and must not be able to fill the log
+WARNING_GAP_SECONDS = 10  # Anyone can reach the port, and must not be able to fill the log.
 
-ports_held: set[int] = set()
+ports_held: set[tuple[Destination, int]] = set()  # A process may have several workers, each with a `Destination`.
 
 
 class StreamInbox:
-    """One stream's end of the receiver."""
+    """Checks and stores the deliveries for one stream."""
 
-    def __init__(self, name: str, settings: BaseStream, intake: Intake, destination: Destination) -> None:
-        self._name, self._settings, self.intake, self._destination = name, settings, intake, destination
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self,
+        name: str,
+        settings: SteamCallStream,
+        keys_file: Path,
+        destination: Destination,
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        self._name, self._settings, self._destination, self._loop = name, settings, destination, loop
+        self._keys_file, self._keys = keys_file, read_keys(keys_file)
         self._warned_at: dict[str, float] = {}
 
     def answer(self, incoming: Incoming) -> Outgoing:
         try:
-            self.intake.reload()
+            self._keys = read_keys(self._keys_file)
         except Misconfigured as error:
             self._warn("webhook_keys_unreadable", f"Still using the earlier keys. {error.message}")
         try:
-            delivery = self.intake.accept(incoming.headers, incoming.body, self._destination.runtime.now())
+            now = self._destination.runtime.now()
+            delivery = accept(incoming.headers, incoming.body, self._keys, self._settings.project_id, now)
             asyncio.run_coroutine_threadsafe(self._keep(delivery), self._loop).result(STORE_SECONDS)
         except InvalidDelivery as invalid:
             self._warn("delivery_refused", f"Refused a webhook delivery. {invalid.message}")
@@ -59,59 +68,64 @@ class StreamInbox:
         return Outgoing(204)
 
     async def _keep(self, delivery: Delivery) -> None:
-        """A writer that takes over ends whichever transaction holds its stream, and that may be this one."""
+        """Stores a delivery, and retries, since a writer that takes over the stream may end this transaction."""
         write = partial(self._destination.write, partial(self._store, delivery))
-        await persist(write, Backoff(self._destination.runtime.random), STORE_TRIES)
+        await retry(write, Backoff(self._destination.runtime.random), STORE_TRIES)
 
     def _store(self, delivery: Delivery, sql: Sql) -> None:
         now_millis = self._destination.now_millis()
-        row = streams.named(sql, self._name, now_millis, hold=True)  # held, so that no row outlives a `drop`
+        row = streams.named(sql, self._name, now_millis, hold=True)  # The hold keeps a `drop` from missing it.
         if row is None or row.halted == Reason.DROPPING or not row.progress.fits(self._settings.binding):
             raise ConsumerError(
                 "The stream is dropped, or its mirror was made for another Project. See `consumer status`."
             )
-        if not inbox.receive(sql, row.id, *delivery, now_millis):
+        if not Records(sql, row.id, now_millis).receive(*delivery):
             raise InvalidDelivery("This id came before with another body.")
 
     def _warn(self, event: str, message: str) -> None:
+        """Logs a warning, unless the same event was logged a moment ago."""
         if (now := self._loop.time()) - self._warned_at.get(event, -math.inf) > WARNING_GAP_SECONDS:
             self._warned_at[event] = now
             log(logging.WARNING, event, message, stream=self._name)
 
 
 class Inbox:
-    """Making one checks the keys and the port, so that a bad reload leaves the running one as it is."""
+    """Serves the receiver's port.
 
-    def __init__(self, config: Config, streams: Mapping[str, Stream], destination: Destination) -> None:
+    Creating one checks the keys and the port, so a bad reload leaves the old one running.
+    """
+
+    def __init__(
+        self, config: Config, streams: Mapping[str, Stream], destination: Destination, loop: asyncio.AbstractEventLoop
+    ) -> None:
         self._inboxes = {
-            f"/{settings.source}/{name}": StreamInbox(name, settings, intake, destination)
+            f"/steamcall/{name}": StreamInbox(name, settings, settings.webhook_keys_file, destination, loop)
             for name, settings in config.streams.items()
-            if name in streams and (intake := registry.descriptor(settings.source).intake(settings))
+            if name in streams and isinstance(settings, SteamCallStream) and settings.webhook_keys_file
         }
         self._address = config.receiver.listen if config.receiver and self._inboxes else None
-        if self._address and host_and_port(self._address)[1] not in ports_held:
+        self._destination = destination
+        if self._address and (destination, host_and_port(self._address)[1]) not in ports_held:
             self._listener(self._address).close()
 
     async def run(self) -> None:
         if not self._address:
             return await forever()
-        _, port = host_and_port(self._address)
+        held = self._destination, host_and_port(self._address)[1]
         with contextlib.closing(self._listener(self._address)) as listener:
             listener.start()
-            ports_held.add(port)
+            ports_held.add(held)
             try:
                 await forever()
             finally:
-                ports_held.discard(port)
+                ports_held.discard(held)
 
     def _listener(self, address: str) -> Listener:
-        bytes_max = max(each.intake.body_bytes_max for each in self._inboxes.values())
-        return Listener(address, self._answer, what="receiver.listen", body_bytes_max=bytes_max)
+        return Listener(address, self._answer, what="receiver.listen", body_bytes_max=BODY_BYTES_MAX)
 
     def _answer(self, incoming: Incoming) -> Outgoing:
         if incoming.path not in self._inboxes:
-            paths = sorted({path.rpartition("/")[0] + "/STREAM" for path in self._inboxes})
-            return Outgoing(404, f"Deliveries go to {' or '.join(paths)}.\n".encode())
+            return Outgoing(404, b"Deliveries go to /steamcall/STREAM.\n")
         if incoming.method != "POST":
             return Outgoing(405, b"Deliveries come by POST.\n", headers=[("Allow", "POST")])
         return self._inboxes[incoming.path].answer(incoming)

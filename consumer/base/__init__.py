@@ -1,1 +1,1 @@
-"""Utilities that know nothing of streams: threads, retries, logs, text, files and secrets."""
+"""Holds utilities that know nothing of streams: threads, retries, logs, JSON, files and globs."""

@@ -1,6 +1,6 @@
-"""JSON that a fast parser refuses: nested past the recursion limit, or with lone surrogates or huge numbers.
+"""Handles JSON that a fast parser refuses: nested past the recursion limit, or with lone surrogates or huge numbers.
 
-A record may hold any of these. Each function tries the fast parser first, and none of the rest recurses.
+A record may hold any of these. Each function tries the fast parser first, and the fallbacks do not recurse.
 """
 
 import hashlib
@@ -19,16 +19,18 @@ STRING = r'"(?:[^"\\]++|\\.)*+"?'
 TOKEN = re.compile(rf'{STRING}|[\[\]{{}}]|[^\s"\[\]{{}},:]+', re.DOTALL)
 STRING_OR_BRACKET = re.compile(rf"{STRING}|([\[{{])|([\]}}])".encode(), re.DOTALL)
 HEX = "[0-9a-f]{2}"
-ESCAPE = re.compile(
-    rf"\\(?:ud[89ab]{HEX}\\ud[c-f]{HEX}|(ud[89a-f]{HEX})|.)".encode(), re.IGNORECASE
-)  # 1: a lone surrogate
+# This matches every escape in a string. Group 1 is set for a lone surrogate.
+ESCAPE = re.compile(rf"\\(?:ud[89ab]{HEX}\\ud[c-f]{HEX}|(ud[89a-f]{HEX})|.)".encode(), re.IGNORECASE)
 
 exact = msgspec.json.Decoder(float_hook=Decimal).decode
 canonical = msgspec.json.Encoder(order="sorted", decimal_format="number").encode
 
 
 def decode(data: bytes | str, shape: type[T], depth: int = 32) -> T:
-    """For a shape that reads nothing below `depth`. A lone surrogate becomes U+FFFD, but a `Raw` is as it was sent."""
+    """Decodes JSON into a shape that reads nothing below `depth`.
+
+    A lone surrogate becomes U+FFFD, except in a `Raw`, which stays as it was sent.
+    """
     try:
         return msgspec.json.decode(data, type=shape)
     except REFUSALS:
@@ -36,7 +38,7 @@ def decode(data: bytes | str, shape: type[T], depth: int = 32) -> T:
     buffer = bytearray(ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], sent))
     blank_below(buffer, depth)
     value = msgspec.json.decode(buffer, type=shape)
-    buffer[:] = sent  # each `Raw` is a view of the buffer, whose length has not changed
+    buffer[:] = sent  # Each `Raw` is a view of the buffer, so this gives it the original bytes back.
     return value
 
 
@@ -51,7 +53,7 @@ def blank_below(buffer: bytearray, depth: int) -> None:
 
 
 def parse(text: str) -> Any:
-    """As `json.loads`, at any depth. An integer too long for `int` becomes a `Decimal`."""
+    """Parses JSON as `json.loads` does, but at any depth. An integer too long for `int` becomes a `Decimal`."""
 
     def scalar(token: str) -> Any:
         try:
@@ -66,7 +68,7 @@ def parse(text: str) -> Any:
 
 
 def equal(ours: str, theirs: str) -> bool:
-    """Whatever the order of keys, the spacing and the escapes."""
+    """Returns whether two JSON texts have the same value, whatever their order of keys, spacing and escapes."""
     try:
         return canonical(exact(ours)) == canonical(exact(theirs))
     except REFUSALS:
@@ -74,6 +76,8 @@ def equal(ours: str, theirs: str) -> bool:
 
 
 def digest(text: str) -> str:
+    """Returns a hash of a JSON text that ignores its order of keys, spacing and escapes."""
+
     def hashed(container: object) -> str:
         return "#" + hashlib.sha256(json.dumps(container, sort_keys=True).encode()).hexdigest()
 

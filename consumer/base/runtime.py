@@ -1,4 +1,4 @@
-"""Clock, randomness and threads: all that a simulation replaces to run the worker from one seed.
+"""Runs blocking work on threads, waits for conditions, and retries after trouble.
 
 Decisions are made in coroutines on one event loop. Whatever blocks runs in an executor.
 """
@@ -12,64 +12,81 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
+from random import Random
 from typing import Any, Protocol, TypeVar
+
+from consumer.errors import Diverged, Refetch, Retryable
 
 T = TypeVar("T")
 M_ARENA_MAX = -8
-long_jobs: list[None] = []
+LINGER_POLL_SECONDS = 0.005
+long_jobs: list[threading.Thread] = []  # The threads that are inside `long_job`.
 
 
 class Executor(Protocol):
+    """Runs blocking jobs on a fixed number of threads."""
+
     def submit(self, job: Callable[[], T]) -> "asyncio.Future[T]":
-        """Jobs start in order. Cancelling the future drops a job only if it has not started."""
+        """Queues a job. Jobs start in order, and cancelling the future drops a job only if it has not started."""
+
+    def linger(self, ready: Callable[[], object], seconds: float) -> bool:
+        """Blocks a running job until `ready`, for `seconds` at most. Returns False once another job waits to run."""
 
 
 class Runtime(Protocol):
+    """Provides time, randomness and threads. The simulation has its own, so that one seed replays a whole run."""
+
     random: random.Random
 
     def now(self) -> float:
-        """Wall-clock seconds, which may step either way. Durations use `monotonic`."""
+        """Returns wall-clock seconds, which may step either way. Use `monotonic` for durations."""
 
     def executor(self, name: str, width: int, *, watched: bool = True) -> Executor:
-        """The one executor of that name. It runs at most `width` jobs at a time.
+        """Returns the executor of that name, which runs at most `width` jobs at a time.
 
         Unless it is `watched`, a job that hangs does not make the process count as stuck.
         """
 
 
-async def off_loop(runtime: Runtime, job: Callable[[], T]) -> T:
-    """For work on local files, which a slow disk must not turn into a stalled event loop."""
-    return await runtime.executor("files", 2).submit(job)
+async def off_loop(runtime: Runtime, job: Callable[[], T], place: object = None) -> T:
+    """Runs a job on files in a thread, so that a slow disk cannot stall the event loop.
+
+    A user's file may be on a mount that hangs. Give its `place`, and only the jobs for that place wait for it.
+    """
+    executor = runtime.executor(f"files {place}", 1, watched=False) if place else runtime.executor("files", 2)
+    return await executor.submit(job)
 
 
 @contextlib.contextmanager
 def long_job() -> Iterator[None]:
-    """While one runs, such as a migration, the process does not count as stuck."""
-    long_jobs.append(None)
+    """Marks work that may take long, such as a migration. Meanwhile this thread's worker does not count as stuck."""
+    long_jobs.append(threading.current_thread())
     try:
         yield
     finally:
-        long_jobs.pop()
+        long_jobs.remove(threading.current_thread())
 
 
 def tune_interpreter() -> None:
-    """For a process that is ours, once its imports are done."""
-    sys.setswitchinterval(0.001)  # by default a thread back from its socket may wait 5 ms for its turn
+    """Tunes the whole interpreter for the worker, so only a command may call it, once its imports are done."""
+    sys.setswitchinterval(0.001)  # By default, a thread whose socket has answered may wait 5 ms to run.
     gc.freeze()
-    gc.set_threshold(10_000)  # a page makes thousands of short-lived tuples, and no cycles
+    gc.set_threshold(10_000)  # A page makes thousands of short-lived tuples, and no cycles.
 
 
 def share_one_heap() -> None:
-    """glibc gives each new thread a heap of its own, and their free space comes to 8 MB, or 20 in a large fleet."""
-    with contextlib.suppress(ImportError, AttributeError):  # another C library
+    """Has glibc use one heap for all threads. A heap for each would waste 8 MB, or 20 MB in a large fleet."""
+    with contextlib.suppress(ImportError, AttributeError):  # The C library is not glibc.
         import ctypes
 
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def monotonic() -> float:
+    """Returns the event loop's time in seconds, which never goes back."""
     return asyncio.get_running_loop().time()
 
 
@@ -78,7 +95,7 @@ class ThreadExecutor:
 
     def __init__(self, name: str, width: int, watched: bool = True) -> None:
         self.name, self.width, self.watched = name, width, watched
-        self.busy_since: list[float | None] = []
+        self.busy_since: dict[threading.Thread, float | None] = {}  # When each thread's job began.
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = queue.SimpleQueue()
         self._unfinished = 0
 
@@ -87,33 +104,41 @@ class ThreadExecutor:
         self._unfinished += 1
         self._jobs.put((job, future))
         if len(self.busy_since) < min(self._unfinished, self.width):
-            self.busy_since.append(None)
-            threading.Thread(target=self._work, args=[len(self.busy_since) - 1], daemon=True).start()
+            thread = threading.Thread(target=self._work, name=f"consumer {self.name}", daemon=True)
+            self.busy_since[thread] = None
+            thread.start()
         return future
+
+    def linger(self, ready: Callable[[], object], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._unfinished <= self.width and not ready() and time.monotonic() < deadline:
+            time.sleep(LINGER_POLL_SECONDS)
+        return self._unfinished <= self.width
 
     def close(self) -> None:
         for _ in self.busy_since:
             self._jobs.put(None)
 
-    def _work(self, slot: int) -> None:
-        while self._work_once(slot):
+    def _work(self) -> None:
+        while self._work_once(threading.current_thread()):
             pass
 
-    def _work_once(self, slot: int) -> bool:
+    def _work_once(self, thread: threading.Thread) -> bool:
+        """Runs the next job, or returns False once closed. Returning frees the job's data while the thread is idle."""
         if (item := self._jobs.get()) is None:
             return False
         job, future = item
-        self.busy_since[slot] = time.monotonic()
+        self.busy_since[thread] = time.monotonic()
         result = None
         error: BaseException | None = None
         try:
             result = None if future.cancelled() else job()
-        except (StopIteration, SystemExit) as raised:  # a future refuses the one, and the other would exit 0
+        except (StopIteration, SystemExit) as raised:  # A future refuses the first. The second would exit 0.
             error = RuntimeError(repr(raised)).with_traceback(raised.__traceback__)
         except BaseException as raised:
             error = raised
-        self.busy_since[slot] = None
-        with contextlib.suppress(RuntimeError):  # the loop has closed
+        self.busy_since[thread] = None
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
             future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
         return True
 
@@ -128,7 +153,7 @@ class ThreadExecutor:
 
 
 class Threads:
-    """The real runtime."""
+    """Implements `Runtime` with real threads and the real clock."""
 
     def __init__(self) -> None:
         self.random = random.Random()
@@ -140,14 +165,23 @@ class Threads:
     def executor(self, name: str, width: int, *, watched: bool = True) -> Executor:
         return self._executors.setdefault(name, ThreadExecutor(name, width, watched))
 
-    def longest_job_seconds(self) -> float:
-        """How long the oldest running job has run. Any thread may ask."""
-        starts = [since for it in list(self._executors.values()) if it.watched for since in it.busy_since if since]
-        return time.monotonic() - min(starts) if starts and not long_jobs else 0
+    def in_long_job(self) -> bool:
+        """Returns whether one of this runtime's own threads is in a `long_job`. Any thread may ask."""
+        return any(thread in it.busy_since for thread in list(long_jobs) for it in list(self._executors.values()))
 
-    def close(self) -> None:
+    def longest_job_seconds(self) -> float:
+        """Returns how long the oldest running job has run. Any thread may ask."""
+        watched = [it for it in list(self._executors.values()) if it.watched]
+        starts = [since for it in watched for since in list(it.busy_since.values()) if since]
+        return time.monotonic() - min(starts) if starts and not self.in_long_job() else 0
+
+    def close(self, seconds: float = 0) -> None:
+        """Has each thread end once the jobs that were submitted are done, and waits that long for them all."""
+        deadline = time.monotonic() + seconds
         for executor in self._executors.values():
             executor.close()
+        for thread in [thread for it in self._executors.values() for thread in it.busy_since]:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class Condition:
@@ -177,20 +211,25 @@ class Condition:
                 self._waiters.remove(waiter)
 
 
-async def race(*jobs: Coroutine[Any, Any, T]) -> T:
+async def race(*jobs: Awaitable[T]) -> T:
     """Runs the jobs until one returns or raises, then stops the others in a fixed order."""
     tasks, ended = [asyncio.ensure_future(job) for job in jobs], asyncio.get_running_loop().create_future()
     end, context = partial(settle, ended), contextvars.copy_context()
-    for task in tasks:  # `asyncio.wait` would cost each idle stream several KB
+    for task in tasks:  # `asyncio.wait` would cost each idle stream several KB.
         task.add_done_callback(end, context=context)
     try:
         await ended
         done = [task for task in tasks if task.done()]
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await stop(tasks)
     return max(done, key=lambda task: task.exception() is not None).result()
+
+
+async def stop(tasks: "Sequence[asyncio.Future[Any]]") -> None:
+    """Cancels the tasks, and waits until they have ended."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def settle(future: "asyncio.Future[None]", _: object) -> None:
@@ -203,7 +242,7 @@ async def forever() -> None:
 
 
 class AdaptiveSize:
-    """An amount of work that doubles while it is done quickly and halves when it is not."""
+    """Sizes a unit of work. The size doubles while the work is done quickly, and halves when it is not."""
 
     QUICK_SECONDS = 0.5
 
@@ -214,3 +253,65 @@ class AdaptiveSize:
     def took(self, seconds: float) -> None:
         wanted = self.size * 2 if seconds < self.QUICK_SECONDS else self.size // 2
         self.size = max(self._least, min(self._most, wanted))
+
+
+FIRST_SECONDS = 0.1
+LONGEST_SECONDS = 30
+RETRY_AFTER_SECONDS_MAX = 300
+COMMAND_TRIES = 6
+
+
+def delay(
+    failures: int,
+    random: Random,
+    retry_after: float = 0,
+    first: float = FIRST_SECONDS,
+    longest: float = LONGEST_SECONDS,
+) -> float:
+    """Returns the seconds to wait after so many failures.
+
+    It doubles each time, with jitter, and honours `retry_after`.
+    """
+    growing = min(longest, first * 2.0 ** min(failures - 1, 30)) * random.uniform(0.5, 1)
+    return max(growing, min(retry_after, RETRY_AFTER_SECONDS_MAX))
+
+
+class Backoff:
+    """Counts the failures since `progress` last changed."""
+
+    def __init__(self, random: Random, progress: Callable[[], object] = lambda: None) -> None:
+        self._random, self._progress = random, progress
+        self._seen = progress()
+        self._counts: Counter[str | None] = Counter()
+
+    @property
+    def failures(self) -> int:
+        return self._counts.total()
+
+    def after(self, trouble: Retryable) -> float:
+        """Counts a failure, and returns the seconds to wait before the next attempt."""
+        if (now := self._progress()) != self._seen:
+            self._seen, self._counts = now, Counter()
+        self._counts[trouble.halt_as] += 1
+        if isinstance(trouble, Refetch) and self.failures == 1:
+            return 0
+        return delay(self.failures, self._random, trouble.retry_after)
+
+    def exhausted(self, trouble: Retryable) -> bool:
+        """Returns whether this kind of error has come so often that the stream should halt."""
+        return trouble.halt_as is not None and self._counts[trouble.halt_as] >= trouble.patience
+
+
+async def retry(job: Callable[[], Awaitable[T]], backoff: Backoff, tries: float = COMMAND_TRIES) -> T:
+    """Runs a job, and runs it again after each `Retryable`, until `tries` attempts in a row have made no progress.
+
+    `Diverged` is raised at once, since only the caller can start over after lost history.
+    """
+    while True:
+        try:
+            return await job()
+        except Retryable as trouble:
+            seconds = backoff.after(trouble)
+            if isinstance(trouble, Diverged) or backoff.exhausted(trouble) or backoff.failures >= tries:
+                raise
+        await asyncio.sleep(seconds)

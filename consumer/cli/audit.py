@@ -1,20 +1,13 @@
-import sys
 from pathlib import Path
-from typing import Any, NoReturn
 
 import click
 
-from consumer.app import assembly
-from consumer.app.members import load
-from consumer.base.globs import is_glob
-from consumer.base.runtime import Threads
-from consumer.cli import many
-from consumer.cli.jobs import journal_of, run_job
-from consumer.cli.options import config_option, json_option, stream_argument
-from consumer.cli.output import print_json, progress_bar, say
-from consumer.cli.selection import selected
-from consumer.config import Config
+from consumer.app import load
+from consumer.cli import jobs
+from consumer.cli.jobs import selected, with_journal
+from consumer.cli.terminal import config_option, json_option, say, stream_argument
 from consumer.net.network import Network
+from consumer.sources.qilbeedb import admin
 
 
 @click.command()
@@ -22,44 +15,31 @@ from consumer.net.network import Network
 @config_option
 @json_option
 def audit(name: str, path: Path, as_json: bool) -> None:
-    """Have the server check its journal's links, and state the range covered. Exits 1 if one is broken.
+    """Have the server check the links of a stream's journal, and print the range that it checked.
 
-    A restored journal is intact too: only `diagnose` compares it with the mirror.
+    STREAM is a name or a glob. Exits 1 if a link is broken. A restored journal passes this check too, so use `consumer
+    diagnose` to compare the journal with the mirror.
+
+    This works only for QilbeeDB. A broken link lies within 256 positions after the range that was checked.
 
     \b
     Example: consumer audit search-cache
     """
     config = load(path)
-    if is_glob(name):
-        audit_many(config, name, as_json)
 
-    async def job(runtime: Threads) -> dict[str, Any]:
-        journal = journal_of(config, name, assembly.network_on(runtime))
-        with progress_bar(f"Auditing {name}") as advance:
-            return await journal.audit(advance)
+    async def job(network: Network, stream: str, advance: jobs.Advance) -> jobs.Result:
+        return {"stream": stream, **await admin.audit(with_journal(config, stream), network, advance)}
 
-    found = run_job(name, job)
-    if as_json:
-        print_json({"stream": name, **found})
-    else:
-        show(name, found)
-    sys.exit(0 if found["intact"] else 1)
-
-
-def audit_many(config: Config, pattern: str, as_json: bool) -> NoReturn:
-    async def job(network: Network, name: str) -> dict[str, Any]:
-        return {"stream": name, **await journal_of(config, name, network).audit(lambda fraction: None)}
-
-    outcome = many.for_each(selected(config.streams, pattern), job, "Auditing")
+    outcome = jobs.for_each(name, selected(config.streams, name), job, "Auditing")
     damaged = len(outcome.done) - outcome.total("intact")
-    total = f"Audited {many.counted(outcome)}, {outcome.total('links_checked'):,} links: {damaged:,} damaged."
-    columns = {"journal": lambda it: "intact" if it["intact"] else "damaged", **many.fields("links_checked", "tip")}
+    total = f"Audited {jobs.counted(outcome)}, {outcome.total('links_checked'):,} links: {damaged:,} damaged."
+    columns = {"journal": lambda it: "intact" if it["intact"] else "damaged", **jobs.fields("links_checked", "tip")}
     step = "have the server's storage repaired" if damaged else None
-    many.report(pattern, outcome, columns, total, step, as_json=as_json, code=int(bool(damaged)))
+    jobs.report(name, outcome, columns, total, step, as_json=as_json, code=int(bool(damaged)), show=show)
 
 
-def show(name: str, found: dict[str, Any]) -> None:
-    covered = "no link"
+def show(found: jobs.Result) -> None:
+    name, covered = found["stream"], "no link"
     if found["tip"] is not None:
         covered = "{links_checked:,} links, from position {checked_after:,} to {checked_through:,}".format(**found)
     if found["intact"]:

@@ -7,15 +7,15 @@ import time
 
 import click
 
-from consumer.cli.output import say
-from consumer.demo.story import play
+from consumer.cli.terminal import say
+from consumer.demo import play
 from consumer.errors import ConsumerError
 
 PAUSE_SECONDS = 0.4
 
 
 class Terminal:
-    """Tells the story, at a reader's pace if there is a reader."""
+    """Prints the demo's story. On a terminal it pauses, so that a person can read along."""
 
     def __init__(self) -> None:
         self._chapters, self._pause = 0, PAUSE_SECONDS if sys.stdout.isatty() else 0
@@ -36,8 +36,8 @@ class Terminal:
 
     def show(self, command: str, output: str) -> None:
         click.secho(f"   $ {command}", bold=True)
-        for line in re.sub(r" --config [^`]+`", "`", output).splitlines():  # that config will be gone
-            if "  " in line:  # a table's row
+        for line in re.sub(r" --config [^`]+`", "`", output).splitlines():  # The demo's config will be deleted.
+            if "  " in line:  # This is a table's row, which must not wrap.
                 say(f"     {line}"[: self._width])
             else:
                 for part in textwrap.wrap(line, self._width - 5, break_on_hyphens=False):
@@ -54,7 +54,7 @@ def demo() -> None:
     \b
     Example: consumer demo
     """
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that these clean up as Ctrl-C does
+    for number in (signal.SIGTERM, signal.SIGHUP):  # These then clean up as Ctrl-C does.
         signal.signal(number, signal.default_int_handler)
     started = time.monotonic()
     try:

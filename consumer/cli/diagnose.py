@@ -1,24 +1,18 @@
-import sys
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
-from consumer.app.members import load
-from consumer.base.globs import is_glob
-from consumer.base.text import listed
-from consumer.cli import many
-from consumer.cli.findings import print_gaps
-from consumer.cli.jobs import on_stream
-from consumer.cli.options import config_option, json_option, stream_argument
-from consumer.cli.output import cell, print_json, print_table, say
-from consumer.cli.selection import bulk_step, command, selected
-from consumer.config import Config
-from consumer.engine.jobs.diagnose import diagnosis
+from consumer.app import load
+from consumer.cli import jobs
+from consumer.cli.jobs import command, print_gaps
+from consumer.cli.terminal import cell, config_option, json_option, print_table, say, stream_argument
+from consumer.engine.commands import diagnosis
 from consumer.errors import exit_code_of
-from consumer.ops.worker import tally
-from consumer.reasons import STATES, State
+from consumer.ops.overview import tally
+from consumer.reasons import RESUME, STATES, State, advice_for_all
+from consumer.text import listed
 
 
 @click.command()
@@ -26,37 +20,29 @@ from consumer.reasons import STATES, State
 @config_option
 @json_option
 def diagnose(name: str, path: Path, as_json: bool) -> None:
-    """Show a stream's witness beside the server's positions, the verdict, and the next command.
+    """Compare a stream's witness with the server's positions, and print the verdict and the next command.
 
-    It changes nothing. Exits 3 if the stream is halted or would halt, and 4 if it is blocked.
+    STREAM is a name or a glob. This changes nothing. Exits 3 if a stream is halted or would halt, and 4 if one is
+    blocked.
 
     \b
     Example: consumer diagnose search-cache
     """
-    config = load(path)
-    if is_glob(name):
-        diagnose_many(config, name, as_json)
-    found = on_stream(config, name, diagnosis)
-    print_json(found) if as_json else show(found)
-    sys.exit(exit_code_of([found["state"]]))
-
-
-def diagnose_many(config: Config, pattern: str, as_json: bool) -> NoReturn:
-    outcome = many.on_each(config, selected(config.streams, pattern), diagnosis, "Diagnosing")
+    outcome = jobs.on_each(load(path), name, diagnosis, "Diagnosing")
     found = sorted(outcome.done.values(), key=lambda it: (STATES.index(it["state"]), it["stream"]))
     states, halts = tally(it["state"] for it in found), [it["reason"] for it in found if it["state"] == State.HALTED]
     steps = [it["next"] for it in found if it["next"]]
-    resumable = len(halts) > 1 and all(step.startswith("run `consumer resume") for step in steps[: len(halts)])
-    step = f"run {command('resume', pattern)}" if resumable else bulk_step(pattern, halts) or next(iter(steps), None)
-    columns: many.Columns = {
+    resumable = len(halts) > 1 and all(it["next"] == RESUME.format(stream=it["stream"]) for it in found[: len(halts)])
+    step = f"run {command('resume', name)}" if resumable else advice_for_all(name, halts) or next(iter(steps), None)
+    columns: jobs.Columns = {
         "state": itemgetter("state"),
         "reason": itemgetter("reason"),
         "applied": lambda it: (it.get("witness") or {}).get("applied"),
         "tip": lambda it: it.get("tip"),
         "lost at most": lambda it: (it.get("fork") or {}).get("lost_at_most"),
     }
-    total = f"Diagnosed {many.counted(outcome)}: {listed([f'{n:,} {state}' for state, n in states.items()])}."
-    many.report(pattern, outcome, columns, total, step, as_json=as_json, code=exit_code_of(states))
+    total = f"Diagnosed {jobs.counted(outcome)}: {listed([f'{n:,} {state}' for state, n in states.items()])}."
+    jobs.report(name, outcome, columns, total, step, as_json=as_json, code=exit_code_of(states), show=show)
 
 
 def show(found: dict[str, Any]) -> None:
@@ -68,7 +54,7 @@ def show(found: dict[str, Any]) -> None:
         say()
     say(found["verdict"])
     if found["halt"] and found["verdict"] not in found["halt"]:
-        say(f"When it halted: {found['halt'].rpartition(' Next: ')[0]}")
+        say(f"When it halted: {found['halt']}")
     if fork := found.get("fork"):
         survivor = f"{cell(fork['survives'])}, applied at {fork['survives_at']}"
         say(f"The last position known to survive: {'none' if fork['survives'] is None else survivor}.")
@@ -84,7 +70,7 @@ def show(found: dict[str, Any]) -> None:
 
 def positions(found: dict[str, Any]) -> list[tuple[object, ...]]:
     witness, checkpoint = found["witness"] or {}, found.get("checkpoint") or {}
-    if "checkpoint" not in found:  # a source that keeps none
+    if "checkpoint" not in found:  # This source keeps no checkpoint.
         return [("witness", witness.get("applied"), found["witness_status"])]
     return [
         ("witness: applied", witness.get("applied"), None),

@@ -3,14 +3,10 @@ from typing import Any
 
 import click
 
-from consumer.app.members import load
-from consumer.base.globs import is_glob
-from consumer.cli import many
-from consumer.cli.jobs import on_stream
-from consumer.cli.options import config_option, json_option, stream_argument
-from consumer.cli.output import print_json, say
-from consumer.cli.selection import selected
-from consumer.engine.jobs.resume import resume as resume_stream
+from consumer.app import load
+from consumer.cli import jobs
+from consumer.cli.terminal import config_option, json_option, say, stream_argument
+from consumer.engine.commands import resume as resume_stream
 from consumer.engine.stream import Stream
 
 
@@ -21,21 +17,23 @@ from consumer.engine.stream import Stream
 def resume(name: str, path: Path, as_json: bool) -> None:
     """Check a stream again, and clear its halt only if the cause is gone.
 
+    STREAM is a name or a glob.
+
+    It exits 3 if the cause is still there. It also ends a block if the check succeeds, and makes a blocked worker try
+    again at once.
+
     \b
     Example: consumer resume search-cache
     """
-    config = load(path)
-    if is_glob(name):
-        outcome = many.on_each(config, selected(config.streams, name), job, "Resuming", access="write")
-        cleared = sum(bool(it["cleared"]) for it in outcome.done.values())
-        total = f"Checked {many.counted(outcome)}, and cleared {cleared:,}. A running worker carries on by itself."
-        many.report(name, outcome, many.fields("cleared"), total, as_json=as_json)
-    result = on_stream(config, name, job, access="write")
-    if as_json:
-        print_json(result)
-    else:
-        said = f"cleared {result['cleared']}" if result["cleared"] else "was not halted, and its check is clean"
-        say(f"{name}: {said}. A running worker carries on by itself.")
+    outcome = jobs.on_each(load(path), name, job, "Resuming", access="write")
+    cleared = sum(bool(it["cleared"]) for it in outcome.done.values())
+    total = f"Checked {jobs.counted(outcome)}, and cleared {cleared:,}. A running worker carries on by itself."
+    jobs.report(name, outcome, jobs.fields("cleared"), total, as_json=as_json, show=show)
+
+
+def show(result: jobs.Result) -> None:
+    said = f"cleared {result['cleared']}" if result["cleared"] else "was not halted, and its check is clean"
+    say(f"{result['stream']}: {said}. A running worker carries on by itself.")
 
 
 async def job(stream: Stream) -> dict[str, Any]:

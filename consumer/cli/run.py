@@ -5,22 +5,27 @@ from pathlib import Path
 
 import click
 
-from consumer.app.daemon import Daemon
+from consumer.app import daemon
 from consumer.base import logs
 from consumer.base.runtime import share_one_heap, tune_interpreter
-from consumer.cli.erasure import show_text_option
-from consumer.cli.log_level import log_level_option
-from consumer.cli.options import config_option
+from consumer.cli.terminal import config_option, log_level_option, show_text_option
 
 
 @click.command()
 @config_option
-@click.option("--once", is_flag=True, help="Catch up, commit, deliver and exit. Opens no port.")
-@click.option("--streams", "patterns", metavar="GLOB", multiple=True, help="Run only the streams that match.")
+@click.option("--once", is_flag=True, help="Catch up, commit, deliver and then exit. No port is opened.")
+@click.option(
+    "--streams", "patterns", metavar="GLOB", multiple=True, help="Run only the streams that match. May be repeated."
+)
 @show_text_option
 @log_level_option
 def run(path: Path, once: bool, patterns: tuple[str, ...]) -> None:
-    """Follow the streams. SIGHUP reloads them, and SIGTERM stops them.
+    """Follow the streams, and keep their mirrors up to date.
+
+    SIGHUP reloads the config, and SIGTERM stops the worker.
+
+    With --once, it exits 3 if a stream is halted, and 4 if one is blocked. It exits 1 if a stream has no journal, if a
+    minute passes without progress, or if a signal stops it first.
 
     \b
     Example: consumer run --once --streams 'shop-*'
@@ -28,4 +33,4 @@ def run(path: Path, once: bool, patterns: tuple[str, ...]) -> None:
     logs.configure(logging.INFO)
     tune_interpreter()
     share_one_heap()
-    sys.exit(asyncio.run(Daemon(path, patterns, once=once).run()))
+    sys.exit(asyncio.run(daemon.run(path, patterns, once=once)))

@@ -20,20 +20,38 @@ class CannotStart(click.ClickException):
 
 @click.group(invoke_without_command=True, context_settings={"show_default": True})
 @directory_option
-@click.option("--source", type=click.Choice(["qilbeedb", "steamcall", "both"]), default="qilbeedb")
 @click.option(
-    "--port", type=click.IntRange(0, 65534), default=7474, help="0 picks one. A second source takes the next."
+    "--source",
+    type=click.Choice(["qilbeedb", "steamcall", "both"]),
+    default="qilbeedb",
+    help="The kind of server to imitate.",
 )
-@click.option("--records", type=click.IntRange(0), default=1000, help="Events in each stream at the start.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65534),
+    default=7474,
+    help="The port to listen on; 0 picks a free one. A second source takes the next port.",
+)
+@click.option("--records", type=click.IntRange(0), default=1000, help="How many events each stream starts with.")
 @click.option("--mix", type=MIXES, default="all", help="The kinds of change to write.")
-@click.option("--rate", type=click.FloatRange(0, 1e6), default=0, help="Writes a second, to each source.")
-@click.option("--latency-ms", type=click.FloatRange(0, 1e6), default=0, help="The round trip of each request.")
-@click.option("--seed", type=int, default=0, help="Decides ids, keys and text.")
-@click.option("--streams", type=click.IntRange(1), default=1, help="How many QilbeeDB streams.")
-@click.option("--ops-listen", metavar="HOST:PORT", default="127.0.0.1:9464", help="Goes into the config.")
+@click.option("--rate", type=click.FloatRange(0, 1e6), default=0, help="How many writes each source gets a second.")
+@click.option(
+    "--latency-ms", type=click.FloatRange(0, 1e6), default=0, help="The delay added to each request, in milliseconds."
+)
+@click.option("--seed", type=int, default=0, help="The random seed for ids, keys and text.")
+@click.option("--streams", type=click.IntRange(1), default=1, help="How many QilbeeDB streams to serve.")
+@click.option(
+    "--ops-listen",
+    metavar="HOST:PORT",
+    default="127.0.0.1:9464",
+    help="The address for metrics and probes, in the config that the sandbox writes.",
+)
 @click.pass_context
 def sandbox(context: click.Context, /, directory: Path | None, **options: Any) -> None:
     """Serve stand-in sources on loopback, to rehearse against.
+
+    The mix `all` writes every kind of change, and `mixed` writes 70% creates, 25% updates and 5% deletes. `hot` updates
+    one record, `derived` derives records from one, and `deleted` deletes nine in ten of its records.
 
     \b
     Example: consumer sandbox --source both --rate 10
@@ -52,30 +70,35 @@ def sandbox(context: click.Context, /, directory: Path | None, **options: Any) -
 @sandbox.command()
 @click.argument("count", type=click.IntRange(1))
 @directory_option
-@click.option("--mix", type=MIXES, help="By default, the sandbox's own.")
-@click.option("--agent", "agent_id", default="clerk", help="Whose QilbeeDB partition to write to.")
-@click.option("--source", type=click.Choice(["qilbeedb", "steamcall"]), help="By default, each one served.")
+@click.option("--mix", type=MIXES, help="The kinds of change to write.  [default: the sandbox's own mix]")
+@click.option("--agent", "agent_id", default="clerk", help="The QilbeeDB agent whose scope gets the writes.")
+@click.option(
+    "--source",
+    type=click.Choice(["qilbeedb", "steamcall"]),
+    help="The source to write to.  [default: each one that is served]",
+)
 def write(directory: Path | None, **members: Any) -> None:
-    """Add COUNT events."""
+    """Add COUNT events to a running sandbox."""
     steer(directory, "write", f"Wrote {members['count']:,}", **members)
 
 
 @sandbox.command()
 @directory_option
 def backup(directory: Path | None) -> None:
-    """Take a backup, in place of the last one."""
+    """Back up a running sandbox. This replaces the last backup."""
     steer(directory, "backup", "Backed up")
 
 
 @sandbox.command()
 @directory_option
-@click.option("--keep-checkpoints", is_flag=True, help="Restore all but QilbeeDB's consumer checkpoints.")
+@click.option("--keep-checkpoints", is_flag=True, help="Restore everything except QilbeeDB's consumer checkpoints.")
 def restore(directory: Path | None, keep_checkpoints: bool) -> None:
-    """Go back to the backup, and drop every connection."""
+    """Restore a running sandbox from its backup, and drop every connection."""
     steer(directory, "restore", "Restored", keep_checkpoints=keep_checkpoints)
 
 
 def steer(directory: Path | None, route: str, done: str, **members: object) -> None:
+    """Sends a request to the running sandbox, and prints the positions of its sources afterwards."""
     from consumer.sandbox.host import Remote, SandboxError
 
     try:

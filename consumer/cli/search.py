@@ -4,14 +4,13 @@ from typing import Any
 
 import click
 
-from consumer.app.members import load
-from consumer.base.globs import is_glob, matching
+from consumer import registry
+from consumer.app import load
+from consumer.base.selection import is_glob, matching
 from consumer.cli.jobs import explained, not_applicable
-from consumer.cli.options import config_option, json_option, moment, stream_argument
-from consumer.cli.output import print_json, print_table, say
+from consumer.cli.terminal import config_option, json_option, parse_time, print_json, print_table, say, stream_argument
 from consumer.errors import Misconfigured
 from consumer.reader import HITS_MAX, Hit, Mirror, Stale
-from consumer.sources import registry
 from consumer.store import database_of, streams
 
 
@@ -26,20 +25,33 @@ def pairs(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> dic
 @stream_argument
 @click.argument("text", default="")
 @config_option
-@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Only records with this tag. May be repeated.")
-@click.option("--type", "kind", metavar="TYPE", help="Only records of this episode type.")
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="Find only records with this tag. May be repeated.")
+@click.option("--type", "kind", metavar="TYPE", help="Find only records of this episode type.")
 @click.option(
-    "--any", "any_term", is_flag=True, help="Rank the records that hold any of the words. Best for questions."
+    "--any", "any_term", is_flag=True, help="Find the records that hold any of the words. This suits questions."
 )
-@click.option("--since", metavar="TIME", callback=moment, help="Only records with this event time or a later one.")
-@click.option("--until", metavar="TIME", callback=moment, help="Only records with an earlier event time.")
 @click.option(
-    "--where", metavar="KEY=VALUE", multiple=True, callback=pairs, help="Only this metadata. May be repeated."
+    "--since", metavar="TIME", callback=parse_time, help="Find only records with this event time or a later one."
 )
-@click.option("--private", is_flag=True, help="Let a glob take in private streams.")
-@click.option("--limit", type=click.IntRange(1, HITS_MAX), default=20, show_default=True, help="The most to show.")
+@click.option("--until", metavar="TIME", callback=parse_time, help="Find only records with an event time before this.")
+@click.option(
+    "--where",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=pairs,
+    help="Find only records with this metadata. May be repeated.",
+)
+@click.option("--private", is_flag=True, help="Let a glob match private streams too.")
+@click.option(
+    "--limit", type=click.IntRange(1, HITS_MAX), default=20, show_default=True, help="The most records to show."
+)
 @click.option("--allow-stale", is_flag=True, help="Search a halted or blocked stream too.")
-@click.option("--verified-within", type=click.FloatRange(0), metavar="SECONDS", help="Refuse an older verification.")
+@click.option(
+    "--verified-within",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Refuse to search a stream that was last verified longer ago than this.",
+)
 @json_option
 def search(
     name: str,
@@ -53,9 +65,10 @@ def search(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Find the records that hold every word of TEXT, the best first. TEXT is literal: it has no operators.
+    """Find the records that hold every word of TEXT, and print the best matches first.
 
-    STREAM may be a glob. With filters and no TEXT, the latest records come first.
+    STREAM is a name or a glob. TEXT is taken literally, and has no operators. With filters and no TEXT, the latest
+    records come first.
 
     \b
     Example: consumer search search-cache 'POL-358 refund' --tag billing
@@ -65,7 +78,7 @@ def search(
     config = load(path)
     if not (is_glob(name) or registry.descriptor(config.stream(name).source).searchable):
         raise not_applicable(config, name, "text to search")
-    with explained(name), contextlib.closing(database_of(config, "read")) as database, database.read() as sql:
+    with contextlib.closing(database_of(config, "read")) as database, database.read() as sql:
         rows = streams.every(sql, 0)
     for known in matching(rows.keys() & config.streams, name):
         with explained(known):

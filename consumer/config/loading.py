@@ -1,4 +1,4 @@
-"""Reads the config file, lays the environment over it, and words its mistakes."""
+"""Reads the config file, applies the environment's overrides, and explains any mistakes in them."""
 
 import operator
 import os
@@ -16,12 +16,11 @@ from pydantic import ValidationError, create_model
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from consumer.base.secrets import read_text
+from consumer import registry
+from consumer.base.files import read_text
 from consumer.config import values
-from consumer.config.remote import Section
-from consumer.config.settings import Config
+from consumer.config.settings import Config, Section
 from consumer.errors import Misconfigured
-from consumer.sources import registry
 
 CONFIG_BYTES_MAX = 2**20
 MISTAKES_SHOWN = 10
@@ -31,6 +30,7 @@ ALTERNATIVES = ({"url", "url_file"}, {"api_key_file", "api_key_env"})
 
 
 def load(path: Path) -> Config:
+    """Reads and validates the config at this path. Raises `Misconfigured` with its mistakes."""
     if not os.path.lexists(path):
         raise Misconfigured(
             f"There is no config at {path}. Name one with --config or $CONSUMER_CONFIG, "
@@ -41,45 +41,66 @@ def load(path: Path) -> Config:
     if LONG_DOTTED_NAME.search(text):
         raise too_deep
     try:
-        settings = with_defaults(overlaid(tomllib.loads(text), environment()))
+        settings = overlaid(tomllib.loads(text), settings_from_environment())
     except ValueError as error:
         raise Misconfigured(f"{path} is not valid TOML: {error}. {toml_advice(text, error)}") from None
     except RecursionError:
         raise too_deep from None
-    if unknown := set(settings) - set(Config.model_fields):
-        raise Misconfigured(f"{path}: {unknown_setting((min(unknown),))}")
-    reset = values.folder.set(path.absolute().parent)
+    return validated(settings, str(path), path.absolute().parent, config_variables())
+
+
+def from_dict(settings: Mapping[str, Any]) -> Config:
+    """Makes a config from the settings that an application passes.
+
+    No variable overrides them, and relative paths start at the working folder.
+    """
+    return validated(dict(settings), "passed to Worker", Path.cwd(), [])
+
+
+def validated(settings: dict[str, Any], name: str, folder: Path, overriding: list[str]) -> Config:
+    """Returns the config for these settings. `name` and the `overriding` variables are for the error's message."""
+    settings = with_defaults(settings)
+    if unknown := {str(key) for key in settings} - set(Config.model_fields):
+        raise Misconfigured(f"Correct the config {name}: {unknown_setting((min(unknown),))}")
+    reset = values.folder.set(folder)
     try:
         return Config(**settings)
     except ValidationError as error:
-        mistakes = dict.fromkeys(worded(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
-        overrides = [f"These variables override it: {', '.join(variables())}."] if variables() else []
-        raise Misconfigured("\n  ".join([f"Correct the config {path}:", *mistakes, *overrides])) from None
+        mistakes = dict.fromkeys(describe_mistake(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
+        overrides = [f"These variables override it: {', '.join(overriding)}."] if overriding else []
+        raise Misconfigured("\n  ".join([f"Correct the config {name}:", *mistakes, *overrides])) from None
     finally:
         values.folder.reset(reset)
 
 
 def toml_advice(text: str, error: ValueError) -> str:
-    """Text pasted from a web page brings spaces and quotes that look like TOML's, and are not."""
+    """Returns the advice for a syntax error.
+
+    It looks for the odd spaces and quotes that come with text pasted from a web page, since they are hard to see.
+    """
     line = re.search(r"\(at line (\d+),", str(error))
     if line and (odd := re.search("[\xa0\u200b\u2018\u2019\u201c\u201d]", text.split("\n")[int(line[1]) - 1])):
         return f"That line holds a {unicodedata.name(odd[0]).lower()}: type it again with plain spaces and quotes."
     return "Correct that line."
 
 
-def variables() -> list[str]:
-    """Kubernetes injects names such as CONSUMER_PORT. Only those with a double underscore are ours."""
+def config_variables() -> list[str]:
+    """Returns the names of the environment variables that override settings.
+
+    Only names with a double underscore count, because Kubernetes injects others, such as CONSUMER_PORT.
+    """
     return sorted(name for name in os.environ if name.startswith("CONSUMER_") and "__" in name)
 
 
-def environment() -> dict[str, Any]:
-    if not variables():
+def settings_from_environment() -> dict[str, Any]:
+    """Returns the settings that environment variables give, as nested tables."""
+    if not config_variables():
         return {}
     # A variable is text or JSON by its setting's type, so the parser must know every source's settings.
     tables: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
     source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(tables, {}), groups=(tables, {})))
-    source.env_vars = {name.lower(): os.environ[name] for name in variables()}
-    for name in variables():
+    source.env_vars = {name.lower(): os.environ[name] for name in config_variables()}
+    for name in config_variables():
         if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:
             raise Misconfigured(f"${name} names no section of the config. Correct it or unset it.")
     try:
@@ -89,6 +110,7 @@ def environment() -> dict[str, Any]:
 
 
 def stream_classes() -> list[type[Section]]:
+    """Returns the settings classes of every source's streams and groups."""
     streams = [registry.descriptor(name).settings() for name in registry.NAMES]
     return [*streams, *filter(None, (it.group_class() for it in streams))]
 
@@ -98,7 +120,10 @@ def as_variable(name: str) -> str:
 
 
 def overlaid(under: Any, over: Any) -> Any:
-    """Merges tables. A variable cannot spell `search-cache`, so `SEARCH_CACHE` names it."""
+    """Merges two tables. Where both have a setting, `over` wins.
+
+    A variable's name cannot hold `search-cache`, so `SEARCH_CACHE` matches that table too.
+    """
     if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
         return over
     spelling = {as_variable(name): name for name in under}
@@ -111,6 +136,7 @@ def overlaid(under: Any, over: Any) -> Any:
 
 
 def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings with `[defaults.SOURCE]` applied to each stream and group of that source."""
     defaults, streams, groups = (settings.get(name, {}) for name in ("defaults", "streams", "groups"))
     if not all(isinstance(it, dict) for it in (defaults, streams, groups)):
         return settings
@@ -118,16 +144,21 @@ def with_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         if source not in registry.NAMES:
             raise Misconfigured(f"In defaults.{source[:200]}, the name after the dot must be {source_names()}.")
         known = registry.descriptor(source).settings().model_fields
-        if isinstance(inherited, dict) and (unknown := set(inherited) - set(known)):
+        if not isinstance(inherited, dict):
+            raise Misconfigured(f"defaults.{source} must be a table. Put its settings under [defaults.{source}].")
+        if unknown := set(inherited) - set(known):
             raise Misconfigured(unknown_setting(("defaults", source, min(unknown))))
     return settings | {
-        "streams": {name: inheriting(name, own, defaults) for name, own in streams.items()},
-        "groups": {name: inheriting(None, own, defaults) for name, own in groups.items()},
+        "streams": {name: with_inherited(name, own, defaults) for name, own in streams.items()},
+        "groups": {name: with_inherited(None, own, defaults) for name, own in groups.items()},
     }
 
 
-def inheriting(name: str | None, own: Any, defaults: dict[str, Any]) -> Any:
-    """With no `name` it is a group, which passes over the defaults that only a stream can have."""
+def with_inherited(name: str | None, own: Any, defaults: dict[str, Any]) -> Any:
+    """Returns a stream's table with its defaults.
+
+    `name` is None for a group, which ignores the defaults that only a stream can have.
+    """
     if not isinstance(own, dict) or (source := str(own.get("source"))) not in registry.NAMES:
         return own
     stream, inherited = registry.descriptor(source).settings(), defaults.get(source, {})
@@ -141,7 +172,8 @@ def source_names() -> str:
     return " or ".join(f'"{name}"' for name in registry.NAMES)
 
 
-def worded(mistake: ErrorDetails) -> str:
+def describe_mistake(mistake: ErrorDetails) -> str:
+    """Turns one of pydantic's errors into a sentence that names the setting."""
     place = tuple(str(part)[:200] for part in mistake["loc"] if part != "[key]")
     if mistake["type"] == "extra_forbidden":
         return unknown_setting(place)
@@ -155,6 +187,7 @@ def worded(mistake: ErrorDetails) -> str:
 
 
 def unknown_setting(place: tuple[str, ...]) -> str:
+    """Returns the message for a setting that does not exist here, with the likeliest correction."""
     variable = "CONSUMER_" + "__".join(map(as_variable, place))
     shown = f"${variable}" if variable in os.environ else ".".join(place)[:400]
     if place[-1] in ("api_key", "key", "token", "secret"):
@@ -163,7 +196,7 @@ def unknown_setting(place: tuple[str, ...]) -> str:
     for section in sections:
         sections.extend(section.__subclasses__())
         known.update(field.alias or name for name, field in section.model_fields.items())
-    if len(place) == 1 and f"{place[0]}s" in Config.model_fields:  # [sink.NAME]
+    if len(place) == 1 and f"{place[0]}s" in Config.model_fields:  # Such as [sink.NAME] for [sinks.NAME].
         known.discard(place[0])
     if place[-1] in known:
         return f"{shown} does not belong in that section. Move it or remove it."

@@ -1,6 +1,5 @@
-"""The kinds of value that settings have. No message here quotes a value: it may be a secret."""
+"""Defines and checks the types of the settings' values. No message quotes a value, since it may be a secret."""
 
-import ipaddress
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,14 +9,15 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator
 
-from consumer.base.text import UNPRINTABLE
-from consumer.net.network import host_and_port
+from consumer.net import network
+from consumer.text import UNPRINTABLE
 
 folder: ContextVar[Path] = ContextVar("folder", default=Path())
-"""Where relative paths start: the folder of the config that is being read."""
+"""The folder of the config that is being read. Relative paths start there."""
 
 
 def beside_config(path: Path) -> Path:
+    """Expands `~`, and resolves a relative path from the config's folder."""
     if UNPRINTABLE.search(str(path)):
         raise ValueError("must not hold control characters; write a path with backslashes in 'single quotes'")
     try:
@@ -27,6 +27,8 @@ def beside_config(path: Path) -> Path:
 
 
 def identifier(bytes_max: int) -> Callable[[str], str]:
+    """Returns a validator for printable text of at most this many bytes."""
+
     def check(value: str) -> str:
         if not value.strip() or UNPRINTABLE.search(value) or len(value.encode()) > bytes_max:
             raise ValueError(f"must not be blank, hold control characters or be over {bytes_max:,} bytes")
@@ -36,6 +38,7 @@ def identifier(bytes_max: int) -> Callable[[str], str]:
 
 
 def globs(value: Any) -> Any:
+    """Checks that the value is a glob or a list of globs."""
     each = value if isinstance(value, list) else [value]
     if not each or not all(isinstance(it, str) for it in each):
         raise ValueError('must be a glob or a list of globs, such as "clerk-*"')
@@ -45,6 +48,8 @@ def globs(value: Any) -> Any:
 
 
 def matching(pattern: str, wanted: str) -> Callable[[str], str]:
+    """Returns a validator for text that matches the pattern. `wanted` describes such text in the error."""
+
     def check(value: str) -> str:
         if not re.fullmatch(pattern, value):
             raise ValueError(f"must be {wanted}")
@@ -54,6 +59,7 @@ def matching(pattern: str, wanted: str) -> Callable[[str], str]:
 
 
 def http_url(value: str) -> str:
+    """Checks an HTTP URL, and returns it with its scheme in lower case."""
     value = value.strip()
     try:
         parts = urlsplit(value)
@@ -66,21 +72,18 @@ def http_url(value: str) -> str:
 
 
 def base_url(value: str) -> str:
+    """Checks that a server's URL holds no login or query, and removes any slash at its end."""
     if re.search("[@?#]", value):
         raise ValueError("must not hold a user, a password or a query; the key goes in api_key_file")
     return value.rstrip("/")
 
 
 def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return network.is_loopback(urlsplit(url).hostname or "")
 
 
 def address(value: str) -> str:
-    host_and_port(value)
+    network.host_and_port(value)
     return value.strip()
 
 

@@ -1,1 +1,1 @@
-"""What hangs off the mirror: a user's handler, and the cursors that send its log to webhooks and sinks."""
+"""Passes the mirror's changes on: to a user's handler inside each transaction, and to webhooks and sinks afterwards."""

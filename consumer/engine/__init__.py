@@ -1,1 +1,1 @@
-"""What the worker does with a stream. It knows no particular source or database."""
+"""Follows one stream: diagnose, page, apply, commit. The engine knows no particular source or database."""

@@ -8,22 +8,24 @@ from collections.abc import Coroutine
 from typing import Any
 
 from consumer.base.runtime import forever, race
-from consumer.engine.jobs.verify import verify_after_scan
-from consumer.engine.load import fill_handler, handler_is_behind, load
-from consumer.engine.reindex import index_is_behind, reindex
+from consumer.engine.load import fill_handler, handler_is_behind, index_is_behind, load, reindex
 from consumer.engine.stream import Stream
+from consumer.engine.verify import verify_after_scan
 from consumer.ports import Feed
 
 
 async def follow(stream: Stream, *, once: bool) -> None:
-    """Stage 1, diagnose: nothing is fetched until the server has confirmed the stored witness."""
+    """Runs stage 1, diagnose, and then the others.
+
+    Nothing is fetched until the server has confirmed the stored witness.
+    """
     open_feed = await stream.diagnose()
     if index_is_behind(stream) or handler_is_behind(stream) or not stream.progress.loaded:
         await reindex(stream)
         await fill_handler(stream)
         await load(stream)
         open_feed = await stream.diagnose()
-    if once and stream.progress.verify_due:  # a verify needs a mirror that keeps up until it is done
+    if once and stream.progress.verify_due:  # The mirror must keep following until the verify is done.
         await race(verify_after_scan(stream), *stages(stream, open_feed(stream, once=False)))
         await stream.reread()
         open_feed = await stream.diagnose()
@@ -32,18 +34,19 @@ async def follow(stream: Stream, *, once: bool) -> None:
 
 
 def stages(stream: Stream, feed: Feed) -> list[Coroutine[Any, Any, None]]:
-    """Stage 2, page: the feed fetches ahead, and confirms each page's history before it hands the page on."""
+    """Returns stages 2 to 4. In stage 2, page, the feed fetches ahead and confirms each page's history."""
     return [feed.run(), apply(stream, feed), commit(stream)]
 
 
 async def apply(stream: Stream, feed: Feed) -> None:
-    """Stage 3, apply: the records, the handler and the new witness share one transaction."""
+    """Runs stage 3, apply. The records, the handler's writes and the new witness share one transaction."""
     while pages := await feed.confirmed():
-        await stream.apply(pages)
+        await stream.apply(pages, feed)
+        await feed.committed()
 
 
 async def commit(stream: Stream) -> None:
-    """Stage 4, commit: the server's checkpoint, if it keeps one, follows the stored witness."""
+    """Runs stage 4, commit. It moves the server's checkpoint, if there is one, up to the stored witness."""
     while True:
         await asyncio.sleep(stream.pace.seconds_of_gap())
         while not stream.commit_due():
@@ -52,6 +55,7 @@ async def commit(stream: Stream) -> None:
 
 
 async def commit_on_leaving(stream: Stream) -> None:
+    """Makes one last commit before the stream stops."""
     await stream.reread()
     if stream.progress.loaded and stream.uncommitted():
         if stream.commit_unanswered:
@@ -60,5 +64,6 @@ async def commit_on_leaving(stream: Stream) -> None:
 
 
 async def verify_beside(stream: Stream) -> None:
+    """Runs the verify that is due, and then waits, since returning would end the other stages."""
     await verify_after_scan(stream)
     await forever()

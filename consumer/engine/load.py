@@ -1,37 +1,41 @@
-"""Makes the mirror equal to the source's listing: for a first load, and for a reconcile."""
+"""Brings a stream up to date before it follows the feed: its first load, its search index and a new handler."""
 
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, monotonic
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
-from consumer.losses import Loss
 from consumer.model import Removal, Step
-from consumer.store import changes, derived
+from consumer.store import derived
+from consumer.store.log import skip_to
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
+
+if TYPE_CHECKING:  # Only a reconcile keeps rows, so a worker need not load the rules for them.
+    from consumer.losses import Kept
 
 LOG_SECONDS = 3
 FILL_RECORDS = (100, 4000)
 
 
-class Judged(NamedTuple):
-    """What a reconcile makes of some differences."""
+class Classified(NamedTuple):
+    """Holds what a reconcile has decided about some differences: the rows to keep, and the new evidence."""
 
-    kept: list[tuple[str, str, Loss]]  # a record's id, what happens to its row, and why that is kept
-    evidence: dict[str, str]  # for what replaces each
+    kept: list["Kept"]
+    evidence: dict[str, str]  # By record id, the evidence for the row or the mark that replaces ours.
 
 
 def handler_is_behind(stream: Stream) -> bool:
+    """Returns whether the stream has a handler that has yet to be given all of the mirror."""
     return stream.handler is not None and (stream.progress.handler is None or stream.progress.fill is not None)
 
 
 async def fill_handler(stream: Stream) -> None:
-    """A handler that is new to the stream gets the whole mirror, before any further change is applied."""
+    """Gives the whole mirror to a handler that is new to the stream, before any further change is applied."""
     size = AdaptiveSize(*FILL_RECORDS)
     while handler_is_behind(stream):
         started = monotonic()
@@ -43,7 +47,7 @@ async def fill_handler(stream: Stream) -> None:
 
 
 async def load(stream: Stream) -> None:
-    """The first load, unless it is done."""
+    """Runs the stream's first load, unless that is done."""
     if stream.progress.loaded:
         return
     await apply_listing(stream)
@@ -52,29 +56,27 @@ async def load(stream: Stream) -> None:
     stream.advanced()
 
 
-async def apply_listing(stream: Stream, judge: Callable[[Part], Awaitable[Judged]] | None = None) -> None:
-    """Takes up a stored scan where it stopped."""
+async def apply_listing(stream: Stream, classify: Callable[[Part], Awaitable[Classified]] | None = None) -> None:
+    """Makes the mirror equal to the source's listing. An interrupted scan continues where it stopped.
+
+    A reconcile passes `classify`, which decides what to keep of the rows that are replaced.
+    """
     logged_at = monotonic()
 
     async def apply(part: Part) -> None:
         nonlocal logged_at
         found = part.difference
         differs = found.added or found.changed or found.removed
-        judged = await judge(part) if judge else Judged([], {})
+        classified = await classify(part) if classify else Classified([], {})
         source_millis = await stream.source_millis() if differs or not stream.progress.scan else 0
-        await stream.write(partial(apply_part, stream, part, judged, source_millis))
+        await stream.write(partial(apply_part, stream, part, classified, source_millis))
         stream.live.load_fraction = part.page.fraction
         # After an error, a page's earlier parts are merged again. That must not reset the backoff.
         if part.ends_page or differs:
             stream.advanced()
         if monotonic() - logged_at > LOG_SECONDS:
             logged_at, share = monotonic(), f", about {part.page.fraction:.0%}" if part.page.fraction else ""
-            log(
-                logging.INFO,
-                "load_progress",
-                f"{stream.progress.records:,} records{share}",
-                stream=stream.name,
-            )
+            log(logging.INFO, "load_progress", f"{stream.progress.records:,} records{share}", stream=stream.name)
 
     stored, began_millis = stream.progress.scan, stream.now_millis()
     if not (stored and stored.listed):
@@ -83,19 +85,22 @@ async def apply_listing(stream: Stream, judge: Callable[[Part], Awaitable[Judged
     while ids := await stream.records(partial(derived.after, record_id=after)):
         before = stream.progress.records
         await stream.write(partial(Transaction.enforce_derived, ids=ids))
-        if stream.progress.records != before:  # likewise, since each try sweeps from the start
+        if stream.progress.records != before:  # Each retry starts again, so only a removal counts as progress.
             stream.advanced()
         stream.moves += 1
         after = ids[-1]
     stream.live.load_fraction = None
-    if not (stored and (stored.resume or stored.listed)):  # or some of its pages are older than this call
+    if not (stored and (stored.resume or stored.listed)):  # A resumed scan has pages older than this call.
         stream.caught_up(began_millis)
 
 
-def apply_part(stream: Stream, part: Part, judged: Judged, source_millis: int, transaction: Transaction) -> None:
+def apply_part(
+    stream: Stream, part: Part, classified: Classified, source_millis: int, transaction: Transaction
+) -> None:
+    """Writes one part of a scan's differences. After a page's last part, it stores where to resume."""
     page, difference = part.page, part.difference
     if not transaction.progress.scan:
-        changes.skip_to(source_millis, transaction)
+        skip_to(source_millis, transaction)
     scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
     transaction.update(scan=scanning, binding=stream.source.binding)
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]
@@ -103,14 +108,27 @@ def apply_part(stream: Stream, part: Part, judged: Judged, source_millis: int, t
     ids = [*(put.record_id for put in puts), *difference.removed]
     evidence = dict.fromkeys(ids, page.evidence) if page.evidence else {}
     transaction.records.absent(record.record_id for record in difference.added)
-    transaction.keep(judged.kept)
-    transaction.apply(Step(page.witness, puts, removals, (), page.gaps, evidence | judged.evidence, source_millis))
+    transaction.keep(classified.kept)
+    transaction.apply(Step(page.witness, puts, removals, (), page.gaps, evidence | classified.evidence, source_millis))
     if part.ends_page:
         transaction.update_scan(resume=page.resume, listed=page.resume is None)
 
 
 def end_scan(stream: Stream, transaction: Transaction) -> None:
-    """No event vouches for a scan's rows, so one verify follows it."""
+    """Marks the stream as loaded, and schedules a verify, because no event confirms the rows that a scan wrote."""
     verify_due = stream.verifier is not None and stream.verifier.scan_needs_verify
     transaction.update(scan=None, loaded=True, verify_due=verify_due, verify_resume=None)
     transaction.extend_trail()
+
+
+def index_is_behind(stream: Stream) -> bool:
+    return stream.progress.indexing != stream.indexing or stream.progress.reindexed is not None
+
+
+async def reindex(stream: Stream) -> None:
+    """Rebuilds the search index, if the stream's settings ask for another kind or a rebuild is unfinished."""
+    if index_is_behind(stream) and (records := stream.progress.records):
+        log(logging.INFO, "reindexing", f"rebuilding the search index of {records:,} records", stream=stream.name)
+    while index_is_behind(stream):
+        await stream.write(lambda transaction: transaction.reindex(stream.indexing))
+        stream.advances, stream.moves = stream.advances + 1, stream.moves + 1

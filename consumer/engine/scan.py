@@ -1,41 +1,88 @@
-"""The one scan behind load, verify and reconcile. It fetches ahead, and holds a bounded amount."""
+"""Compares the source's listing with the mirror's rows. A load, a verify and a reconcile all use this one scan."""
 
 import logging
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from consumer.base.files import IdSet
 from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
-from consumer.base.scratch import IdSet
-from consumer.engine.merge import Difference, merge, portions
 from consumer.engine.stream import Stream
-from consumer.model import Record, ScanPage
+from consumer.model import Record, ScanPage, same_content
 from consumer.ports import Verifiable
 from consumer.store.records import Records
 
+DISPLACED_CHARACTERS_MAX = 2**19
+
+
+class Difference(NamedTuple):
+    """Lists what the mirror must add, change and remove to equal the source, and what is already the same."""
+
+    added: list[Record]
+    changed: list[Record]
+    removed: list[str]
+    same: list[Record]
+
+
+def merge(
+    listed: Sequence[Record], stored: Mapping[str, str], revise: Callable[[Record, str | None], Record]
+) -> Difference:
+    """Compares listed records with stored rows. It compares content, since after a restore one revision can name two
+    bodies.
+
+    Every `stored` row that is not listed counts as removed, so pass only those for which the listing is complete.
+    """
+    found = Difference([], [], [], [])
+    for record in listed:
+        text = stored.get(record.record_id)
+        wanted = revise(record, text)
+        kind = found.added if text is None else found.same if same_content(text, wanted.json) else found.changed
+        kind.append(wanted)
+    if len(stored) > len(found.changed) + len(found.same):
+        found.removed.extend(sorted(stored.keys() - {record.record_id for record in listed}))
+    return found
+
+
+def portions(found: Difference, stored: Mapping[str, str]) -> Iterator[Difference]:
+    """Splits a difference so that each portion replaces a bounded amount of text, which a reconcile copies several
+    times.
+    """
+    portion, size = Difference(found.added, [], [], found.same), 0
+    changed = {record.record_id: record for record in found.changed}
+    for key in [*changed, *found.removed]:
+        if size >= DISPLACED_CHARACTERS_MAX:
+            yield portion
+            portion, size = Difference([], [], [], []), 0
+        if key in changed:
+            portion.changed.append(changed[key])
+        else:
+            portion.removed.append(key)
+        size += len(stored[key])
+    yield portion
+
+
 PAGES_AHEAD = 6
-PAGES_AHEAD_WHEN_BUSY = 2  # while rows are being displaced or the feed is running, which need the memory
+PAGES_AHEAD_WHEN_BUSY = 2  # This leaves memory for replacing many rows, or for a feed that is running.
 PART_RECORDS = (250, 4000)
 
 
 class Part(NamedTuple):
+    """Holds the differences in one part of a page."""
+
     page: ScanPage
     difference: Difference
-    ends_page: bool  # only then may the page's `resume` be stored
+    ends_page: bool  # Only then may the page's `resume` be stored.
 
 
 async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaitable[None]]) -> None:
-    """Hands `take` the differences between source and mirror, in order."""
-    room, signal, part_size = (
-        stream.destination.scan_rooms[stream.source.server],
-        Condition(),
-        AdaptiveSize(*PART_RECORDS),
-    )
+    """Calls `take` with the differences between source and mirror, in order, while it fetches the next pages."""
+    slots = stream.destination.scan_slots[stream.source.server]
+    signal, part_size = Condition(), AdaptiveSize(*PART_RECORDS)
     fetched: list[ScanPage] = []
     held, ahead = 0, PAGES_AHEAD_WHEN_BUSY
 
@@ -44,7 +91,7 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
         pages = listing(stream, resume)
         while not fetched or fetched[-1].resume:
             await signal.until(lambda: len(fetched) < ahead)
-            await room.acquire()
+            await slots.acquire()
             held += 1
             fetched.append(await anext(pages))
             signal.notify()
@@ -61,25 +108,28 @@ async def scan(stream: Stream, resume: str | None, take: Callable[[Part], Awaita
                 ahead = PAGES_AHEAD_WHEN_BUSY if beside_feed or displaced * 10 > len(page.records) else PAGES_AHEAD
             log(logging.DEBUG, "page", f"scanned {len(page.records):,} records", stream=stream.name)
             stream.on_scan(page.fraction)
-            if not stream.writer:  # for a writer, only what it stores is progress
+            if not stream.writer:  # For a writer, only what it stores counts as progress.
                 stream.advances += 1
             if not page.resume:
                 return
             del fetched[:count]
             held -= count
             for _ in range(count):
-                room.release()
+                slots.release()
             signal.notify()
 
     try:
         await race(fetch(), compare())
     finally:
         for _ in range(held):
-            room.release()
+            slots.release()
 
 
 async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]:
-    """The source's pages. An incomplete listing may leave out our unfinished records, so those are read by id."""
+    """Yields the source's pages.
+
+    An incomplete listing may leave out our unfinished records, so those are read by id.
+    """
     before_last, listed = resume, IdSet()
     async for page in stream.source.scan(resume):
         if stream.verifier and not page.complete:
@@ -92,6 +142,7 @@ async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]
 
 
 async def unlisted_records(stream: Stream, verifier: Verifiable, listed: IdSet) -> AsyncIterator[list[Record]]:
+    """Reads by id the mirror's unfinished records that the listing did not have, and yields them in chunks."""
     after, done = "", False
 
     def next_ids(mirror: Records) -> list[str]:
@@ -107,7 +158,7 @@ async def unlisted_records(stream: Stream, verifier: Verifiable, listed: IdSet) 
 
 
 def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:
-    """Complete pages are adjacent, so several can share a transaction."""
+    """Joins adjacent complete pages, so that they can share a transaction. Returns the page and how many it covers."""
     if not all(page.complete for page in pages):
         return pages[0], 1
     records = [record for page in pages for record in page.records]
@@ -117,7 +168,10 @@ def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:
 async def compare_page(
     stream: Stream, page: ScanPage, part_size: AdaptiveSize, take: Callable[[Part], Awaitable[None]]
 ) -> int:
-    """In parts, since the mirror may hold far more of a page's range than the source does. Counts displaced rows."""
+    """Compares one page with the mirror, and returns how many rows it changes or removes.
+
+    It works in parts, since the mirror may hold far more of the page's range than the source does.
+    """
     after, left, done, displaced = page.after, page.records, False, 0
 
     def next_part(mirror: Records) -> list[Difference]:

@@ -1,23 +1,68 @@
-"""Shares connections and threads between the streams of one server. The transport is passed in."""
+"""Defines requests, responses and the pools of connections that carry them, independently of any HTTP library."""
 
+import asyncio
 import contextlib
+import hashlib
+import ipaddress
+import itertools
 import logging
 import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 import msgspec
 
+from consumer.base.files import read_text
 from consumer.base.logs import log
-from consumer.base.runtime import Executor, Runtime, monotonic
-from consumer.errors import Retryable
-from consumer.net.tls import TlsFiles
+from consumer.base.runtime import Executor, Runtime, delay, monotonic
+from consumer.errors import Misconfigured, Retryable
+
+PEM_BYTES_MAX = 8 * 2**20
+
+
+class TlsFiles(NamedTuple):
+    ca_file: Path | None = None
+    client_cert_file: Path | None = None
+    client_key_file: Path | None = None
+    digest: str = ""  # of their contents, so that a renewed file gets new connections
+
+    @classmethod
+    def read(cls, *paths: Path | None) -> "TlsFiles":
+        """Reads the files, given in the order of the fields, and notes a digest of their contents."""
+        named = dict(zip(cls._fields, paths, strict=False))
+        texts = [read_text(path, f"PEM {setting}", PEM_BYTES_MAX) for setting, path in named.items() if path]
+        return cls(**named, digest=hashlib.sha256(repr(texts).encode()).hexdigest())
+
+    def trusting(self) -> ssl.SSLContext:
+        """Returns a TLS context that trusts the authorities in `ca_file`."""
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise Misconfigured(
+                f"Cannot use ca_file {self.ca_file}: {error}. Name a file of PEM certificates."
+            ) from None
+
+    def present(self, context: ssl.SSLContext) -> None:
+        """Adds the client certificate to the context, if there is one."""
+        try:
+            if self.client_cert_file:  # with no password given, OpenSSL would ask the terminal for one
+                context.load_cert_chain(self.client_cert_file, self.client_key_file, password="")
+        except OSError:
+            raise Misconfigured(
+                f"Cannot use client_cert_file {self.client_cert_file} with the key in "
+                f"{self.client_key_file or 'the same file'}. Both must be PEM, the key must be the certificate's own, "
+                "and it must have no passphrase."
+            ) from None
+
 
 T = TypeVar("T")
 REQUEST_SECONDS = 30.0
+OVERDUE_SECONDS = 7  # with a poll and a check each second, a server that hangs is then noticed within 10 s
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -25,6 +70,13 @@ def host_and_port(address: str) -> tuple[str, int]:
     if not found or int(found[3]) > 65535:
         raise ValueError('must be a host and a port, such as "127.0.0.1:9464"')
     return found[1] or found[2], int(found[3])
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 class Endpoint(NamedTuple):
@@ -38,7 +90,7 @@ class Endpoint(NamedTuple):
 
     @property
     def origin(self) -> str:
-        """The only part of the URL that may be shown: the rest can hold a secret."""
+        """Returns the scheme, host and port. Only these may be shown, since the rest of a URL can hold a secret."""
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
 
@@ -51,6 +103,8 @@ class Request(NamedTuple):
     body: bytes | None = None
     seconds: float = REQUEST_SECONDS  # the deadline; for a streamed body, the longest silence
     streamed: bool = False
+    pacing: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """The sending thread enters this just before the body leaves, and exits it when the answer begins. It may block."""
 
 
 class Response(NamedTuple):
@@ -64,7 +118,10 @@ class Response(NamedTuple):
 
     @property
     def is_json_object(self) -> bool:
-        """An error with any other body is a proxy's, and says nothing about the server behind it."""
+        """Says whether the body is a JSON object.
+
+        An error with any other body comes from a proxy, and says nothing about the server behind it.
+        """
         try:
             msgspec.json.decode(self.body, type=dict[str, msgspec.Raw])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -72,6 +129,7 @@ class Response(NamedTuple):
         return True
 
     def retry_after(self, now: float) -> float:
+        """Returns the seconds that the Retry-After header asks us to wait, or 0."""
         value = self.headers.get("retry-after", "").strip()
         if value.isascii() and value.isdigit():
             return float(value)
@@ -87,43 +145,46 @@ class Connection(Protocol):
     def send(self, request: Request) -> Response: ...
 
     def receive(self) -> bytes:
-        """The next bytes of a streamed body, or none at its end."""
+        """Returns the next bytes of a streamed body, or an empty string at its end."""
 
     def abort(self) -> None:
-        """Ends a call that another thread is in."""
+        """Interrupts a call that is blocking another thread."""
 
     def close(self) -> None: ...
 
 
-class Timeout(NamedTuple):
-    at: float  # on the monotonic clock
-    seconds: float
-    message: str
-
-
 Observer = Callable[[str, str, float, str | None], None]
-"""Told of each request: server, route, seconds, and the status or "transport" if it failed."""
+"""Receives each request's server, route and seconds and, if it failed, its status or "transport"."""
 
 
 class Network:
+    """Holds the connection pools of one worker or command, and the other objects that its streams share."""
+
     def __init__(self, runtime: Runtime, connect: Callable[[Endpoint], Connection]) -> None:
         self.runtime = runtime
         self.connect = connect
         self.observe: Observer = lambda server, route, seconds, failure: None
         self.slowest_answer_seconds = 0.0  # of the requests that succeeded
-        self.timeouts: dict[str, Timeout] = {}  # the last one of each server
+        self.in_flight: dict[object, tuple[str, float]] = {}  # each request's server, and when its answer is overdue
         self._shared: dict[object, Any] = {}
         self._pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()  # a reload may leave one unused
 
+    def silent_servers(self) -> set[str]:
+        """Returns the servers that have left a request unanswered for so long that they may be hanging."""
+        return {server for server, due in self.in_flight.copy().values() if monotonic() > due}
+
     def shared(self, key: object, make: Callable[[], T]) -> T:
-        """One object for all the streams that ask with this key."""
+        """Returns the object that all streams share under this key, and calls `make` if there is none yet."""
         if key not in self._shared:
             self._shared[key] = make()
         made: T = self._shared[key]
         return made
 
     def pool(self, endpoint: Endpoint, purpose: str, width: int) -> "Pool":
-        """At most `width` requests for this purpose are in flight to the server, in order of asking."""
+        """Returns the pool for this endpoint and purpose.
+
+        It sends requests in the order given, at most `width` at a time.
+        """
         executor = self.runtime.executor(f"{endpoint.origin} {purpose} {width}", width)
         return self._pools.setdefault((endpoint, purpose, width), Pool(self, endpoint, executor))
 
@@ -148,7 +209,10 @@ class Pool:
 
     @contextlib.asynccontextmanager
     async def streaming(self) -> AsyncIterator[tuple[Callable[[Request], Awaitable[Response]], AsyncIterator[bytes]]]:
-        """A connection of its own, which closes on leaving: how to send on it, and the streamed body."""
+        """Opens a separate connection for the length of the block.
+
+        Yields a function that sends a request on it, and the chunks of the streamed answer.
+        """
         connection = self._network.connect(self._endpoint)
 
         async def send(request: Request) -> Response:
@@ -171,12 +235,19 @@ class Pool:
             return self._network.connect(self._endpoint)
 
     async def _observed(self, request: Request, job: Callable[[], Response]) -> Response:
-        asked = monotonic()
+        """Runs the request in the pool's executor, and records its duration and outcome."""
+        asked, clock = monotonic(), asyncio.get_running_loop().time
+
+        def watched() -> Response:
+            self._network.in_flight[job] = self._origin, clock() + min(OVERDUE_SECONDS, request.seconds / 2)
+            try:
+                return job()
+            finally:
+                del self._network.in_flight[job]
+
         try:
-            response = await self._executor.submit(job)
-        except Retryable as error:
-            if monotonic() - asked >= request.seconds:
-                self._network.timeouts[self._origin] = Timeout(monotonic(), request.seconds, error.message)
+            response = await self._executor.submit(watched)
+        except Retryable:
             self._note(request, monotonic() - asked, None)
             raise
         if response.status < 300:
@@ -185,10 +256,30 @@ class Pool:
         return response
 
     def _note(self, request: Request, seconds: float, status: int | None) -> None:
-        """By its route, since a target may hold a secret."""
+        """Counts and logs a request. It names the route and not the target, which may hold a secret."""
         server, route = self._origin, request.route
         self._network.observe(
             server, route, seconds, "transport" if status is None else None if status < 300 else str(status)
         )
         said = f"{request.method} {route} at {server}: {status or 'no answer'} in {seconds * 1000:.0f} ms"
         log(logging.DEBUG, "request", said, server=server, route=route, status=status, seconds=round(seconds, 4))
+
+
+BUSY = (429, 503)
+PATIENCE_SECONDS = 3
+FIRST_SECONDS, LONGEST_SECONDS = 0.01, 0.5
+
+
+async def retry_while_busy(send: Callable[[], Awaitable[Response]], runtime: Runtime, seconds_max: float) -> Response:
+    """Returns the first answer that is not busy, or the last busy one, so that an outage still shows.
+
+    It tries for `PATIENCE_SECONDS`, and at least twice unless that would mean waiting past `seconds_max`.
+    """
+    started, tries = monotonic(), itertools.count(1)
+    while (response := await send()).status in BUSY:
+        failures, spent = next(tries), monotonic() - started
+        wait = delay(failures, runtime.random, response.retry_after(runtime.now()), FIRST_SECONDS, LONGEST_SECONDS)
+        if spent + wait > (seconds_max if failures == 1 else PATIENCE_SECONDS):
+            break
+        await asyncio.sleep(wait)
+    return response

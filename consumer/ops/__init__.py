@@ -1,1 +1,1 @@
-"""What a supervisor and an operator see: metrics, probes, the status page and systemd's notices."""
+"""Shows the worker to operators and supervisors: its status, metrics, probes, page and notices to systemd."""

@@ -5,8 +5,8 @@ const filter = document.getElementById("filter");
 
 function applyFilter() {
   const wanted = filter.value.trim().toLowerCase();
-  const rows = [...document.querySelectorAll("tbody tr")];
-  document.querySelector("table").classList.toggle("filtered", wanted !== "");
+  const rows = [...document.querySelectorAll("tbody")];
+  document.querySelector(".sheet").classList.toggle("filtered", wanted !== "");
   for (const row of rows) row.hidden = !row.dataset.words.includes(wanted);
   document.getElementById("none").hidden = wanted === "" || rows.some((row) => !row.hidden);
 }
@@ -54,5 +54,8 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   copy(event.target);
 });
-filter.addEventListener("input", applyFilter);
-setTimeout(refresh, REFRESH_MILLIS);
+// The runbook has no filter, and nothing to refresh.
+if (filter) {
+  filter.addEventListener("input", applyFilter);
+  setTimeout(refresh, REFRESH_MILLIS);
+}

@@ -1,30 +1,95 @@
-"""Serves a stand-in on a loopback socket, one thread for each connection."""
+"""Serves a stand-in over HTTP/1.1 on a loopback socket, with one thread for each connection."""
 
 import selectors
 import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Self
+from http import HTTPStatus
+from io import BufferedIOBase
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from . import http1
-from .reply import Reply, Stream
-from .service import Service
+from .service import Reply, Service, Stream
 
 if TYPE_CHECKING:
     from ssl import SSLContext
+
+
+# We parse HTTP ourselves, because http.server takes longer to parse a request than we take to answer it.
+
+
+MAX_LINE_BYTES = 65_536
+MAX_HEADERS = 100
+MAX_BODY_BYTES = 16 << 20
+PHRASES = {status.value: status.phrase for status in HTTPStatus}
+
+
+class MalformedRequest(Exception):
+    """The bytes are not a request that we can read."""
+
+
+class RawRequest(NamedTuple):
+    method: str
+    target: str
+    headers: dict[str, str]
+    body: bytes
+
+
+def read_request(reader: BufferedIOBase, first_line: bytes) -> RawRequest:
+    parts = first_line.decode("latin-1").split()
+    if len(parts) != 3 or not parts[2].startswith("HTTP/1."):
+        raise MalformedRequest
+    headers = read_headers(reader)
+    if parts[2] == "HTTP/1.0":
+        headers["connection"] = "close"
+    length = headers.get("content-length", "0")
+    if "transfer-encoding" in headers or not length.isdecimal() or len(length) > 9:
+        raise MalformedRequest
+    body = reader.read(min(int(length), MAX_BODY_BYTES))
+    if len(body) != int(length):
+        raise MalformedRequest
+    return RawRequest(parts[0], parts[1], headers, body)
+
+
+def read_headers(reader: BufferedIOBase) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for _ in range(MAX_HEADERS):
+        line = reader.readline(MAX_LINE_BYTES)
+        if line in (b"\r\n", b"\n"):
+            return headers
+        name, colon, value = line.decode("latin-1").partition(":")
+        if not colon:
+            break
+        name, value = name.lower(), value.strip()
+        # Repeated headers are joined. An API key that is sent twice thus becomes invalid, and is refused.
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    raise MalformedRequest
+
+
+def response_head(reply: Reply, keep_alive: bool) -> bytes:
+    headers = {"transfer-encoding": "chunked"} if reply.stream else {"content-length": str(len(reply.body))}
+    if not keep_alive:
+        headers["connection"] = "close"
+    lines = "".join([f"{name}: {value}\r\n" for name, value in (headers | reply.headers).items()])
+    return f"HTTP/1.1 {reply.status} {PHRASES.get(reply.status, 'Unknown')}\r\n{lines}\r\n".encode("latin-1")
+
+
+def chunk(data: bytes) -> bytes:
+    """Encodes one piece of a chunked body. An empty piece ends the body."""
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
 
 HOST = "127.0.0.1"
 CONTROL_PREFIX = "/sandbox/"
 
 
 class Server:
-    """`latency` is the least time from a request to its answer, the time spent on it included.
+    """Serves one stand-in. After `stop`, `start` listens on the same port again.
 
-    It stands for the network, so no read slot is held meanwhile. One is held for a reply's `delay`, which comes on top.
+    `latency` imitates the network. It is the least time from a request to its answer, and includes the time spent on
+    the request. No read slot is held while it passes. A reply's `delay` is added to it, and does hold a slot.
 
-    `control` answers the paths under /sandbox/, with no added latency. After `stop`, `start` listens
-    on the same port again.
+    `control` answers the paths under /sandbox/, with no added latency.
     """
 
     def __init__(
@@ -84,7 +149,7 @@ class Server:
                 connection.drop()
 
     def drop_connections(self) -> None:
-        """Hang up on every client, as the restart in a real restore does."""
+        """Closes every client's connection, as the restart in a real restore does. Control connections stay open."""
         for connection in self._connections.copy():
             if not connection.is_control:
                 connection.drop()
@@ -101,7 +166,7 @@ class Server:
         sock.setblocking(True)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self.ssl_context:
-            # The first read shakes hands, so that a silent client holds up only its own thread.
+            # The TLS handshake waits for the first read, so that a silent client blocks only its own thread.
             sock = self.ssl_context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
         connection = Connection(self, sock)
         self.connections_accepted += 1
@@ -127,7 +192,7 @@ class Connection:
     def drop(self) -> None:
         self._dropped.set()
         with suppress(OSError):
-            # Not the TLS socket's own method, which would pull its state from under the serving thread.
+            # The TLS socket's own `shutdown` would discard state that the serving thread is still using.
             socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
         if self._stream:
             self._stream.close()
@@ -135,20 +200,20 @@ class Connection:
     def serve(self) -> None:
         with self._socket, self._socket.makefile("rb") as reader:
             handshake = self._server.latency  # a new connection costs a round trip of its own
-            while line := reader.readline(http1.MAX_LINE_BYTES):
-                arrived = time.monotonic()
+            while line := reader.readline(MAX_LINE_BYTES):
                 try:
-                    message = http1.read_request(reader, line)
-                except http1.Malformed:
-                    self._socket.sendall(http1.response_head(Reply(400, {}, b""), keep_alive=False))
+                    message = read_request(reader, line)
+                except MalformedRequest:
+                    self._socket.sendall(response_head(Reply(400, {}, b""), keep_alive=False))
                     return
+                arrived = time.monotonic()
                 if not message.target.startswith(CONTROL_PREFIX):
                     arrived, handshake = arrived + handshake, 0
                 if self._dropped.is_set() or not self._exchange(message, arrived):
                     return
 
-    def _exchange(self, message: http1.Message, arrived: float) -> bool:
-        """Answer one request, and say whether the connection stays open."""
+    def _exchange(self, message: RawRequest, arrived: float) -> bool:
+        """Answers one request, and returns whether the connection stays open."""
         service, latency = self._server.service, self._server.latency
         if self._server.control and message.target.startswith(CONTROL_PREFIX):
             service, latency, self.is_control = self._server.control, 0.0, True
@@ -161,7 +226,7 @@ class Connection:
         if reply.dropped:
             return False
         keep_alive = self._server.keep_alive and message.headers.get("connection", "").lower() != "close"
-        head = http1.response_head(reply, keep_alive)
+        head = response_head(reply, keep_alive)
         if reply.stream:
             self._send_stream(head, reply, reply.stream)
             return False
@@ -183,10 +248,10 @@ class Connection:
             self._socket.sendall(head)
             while (data := stream.pull()) is not None:
                 if data:
-                    self._send(b"", http1.chunk(data), reply.drip)
+                    self._send(b"", chunk(data), reply.drip)
                 else:
                     stream.wait()
             if not reply.truncated:
-                self._socket.sendall(http1.chunk(b""))
+                self._socket.sendall(chunk(b""))
         finally:
             stream.close()

@@ -1,6 +1,9 @@
-"""How far each webhook or sink has come in a stream's log and in its history. Only the holder of its lock sends."""
+"""Stores how far each webhook or sink has come in a stream's log and history.
 
-from collections.abc import Collection, Iterable
+Only the process that holds a cursor's lock sends its messages.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -9,37 +12,43 @@ from msgspec.structs import replace
 
 from consumer.errors import Retryable
 from consumer.reasons import Reason
-from consumer.store import history, log
+from consumer.store import log
 from consumer.store.database import Lock, Sql
-from consumer.store.streams import StreamRow, as_json, every
+from consumer.store.streams import StreamRow, as_json, every, history
 
 
-class Full(Struct, frozen=True):
-    """A full epoch that is under way."""
+class FullEpoch(Struct, frozen=True):
+    """Describes a resend of the whole mirror that is under way."""
 
     reason: str
     repair: int = 0  # the history's entry that it answers, if any
+    marks_after: int = 0  # removals up to this position are not sent, since the sweep at its end covers them
 
 
-class Point(Struct, frozen=True):
-    """What a receiver holds once it has applied a message."""
+class CursorPosition(Struct, frozen=True):
+    """Says what a receiver holds once it has applied a message."""
 
     position: int | None  # None for one that has never taken records
     sequence: int | None = 0  # None at the start of a full epoch
     epoch: int = 0
     repairs: int = 0  # the last `reconciled` entry of the history that it has had
-    full: Full | None = None
+    full: FullEpoch | None = None
 
 
-class Sent(Struct, frozen=True):
-    """A message that may have arrived. Entries only ever leave a range of the log, so their number identifies it."""
+class UnconfirmedMessage(Struct, frozen=True):
+    """Describes a message that may have arrived.
+
+    A range of the log can only shrink, so an equal count of entries means that the message is unchanged.
+    """
 
     previous: int | None
-    end: Point
+    end: CursorPosition
     entries: int  # 0 for a notice
 
 
 class Retry(Struct, frozen=True):
+    """Counts the failures since the last success, and says when to try again."""
+
     attempts: int = 0
     due_millis: int = 0
     error: str | None = None
@@ -47,16 +56,20 @@ class Retry(Struct, frozen=True):
 
 
 class State(Struct, frozen=True):
-    point: Point  # of the last message that is known to have arrived
+    """Holds all that a cursor remembers. It is stored as JSON, so a new field needs a default."""
+
+    point: CursorPosition  # of the last message that is known to have arrived
     alerts: int = 0  # the last `halted` or `resumed` entry that it has had
     highest: int = 0  # the highest sequence that was given out, or that the receiver has named
-    unconfirmed: tuple[Sent, ...] = ()
+    unconfirmed: tuple[UnconfirmedMessage, ...] = ()
     full_due: str | None = None  # why a full epoch must begin
     full_asked_millis: int = 0
     entries_max: int | None = None  # in a message, since the receiver refused a larger one
     retry: Retry = Retry()
     alert_retry: Retry = Retry()  # its own, so that a halt is announced however long the records wait
     discarded: bool = False  # it lacks messages that an operator gave up, until its next full epoch
+    evicted: str | None = None  # what to tell the operator, while Redis lacks records that it has evicted
+    skipped: Mapping[str, int] = {}  # the records that are sent as removals, each with the position of that version
 
     @property
     def in_full(self) -> bool:
@@ -64,11 +77,15 @@ class State(Struct, frozen=True):
 
 
 class Refusal(NamedTuple):
+    """Names a record that the receiver refuses, with its answer."""
+
     record_id: str
     answer: str
 
 
 class Cursor(NamedTuple):
+    """Holds one row of `witness_cursors`, together with its stream's row."""
+
     stream: StreamRow
     name: str
     lock: Lock
@@ -84,17 +101,15 @@ class Cursor(NamedTuple):
         return self.alerts_waiting or self.repairs_waiting
 
 
-LATER = (
-    "EXISTS (SELECT 1 FROM witness_history h WHERE h.stream_id = c.stream_id AND h.id > {} AND h.kind {} 'reconciled')"
-)
-ALERTS, REPAIRS = LATER.format("c.alerts", "<>"), LATER.format("c.repairs", "=")
+LATER = "EXISTS (SELECT 1 FROM witness_history h WHERE h.stream_id = c.stream_id AND h.id > {} AND h.kind IN ({}))"
+ALERTS, REPAIRS = LATER.format("c.alerts", "'halted', 'resumed'"), LATER.format("c.repairs", "'reconciled'")
 BEHIND = f"(c.position < s.position OR c.in_full = 1 OR {ALERTS} OR {REPAIRS})"
 
 decode_state = msgspec.json.Decoder(State).decode
 
 
 def find(sql: Sql, streams: Collection[str] | None = None, *, behind: bool = False) -> list[Cursor]:
-    """Of these streams or of all, dropped ones too. With `behind`, only those that fail or may have work."""
+    """Returns the cursors of these streams, or of all. With `behind`, only those that have work or need attention."""
     found = sql.rows(
         f"""SELECT s.name, c.name, c.id, c.lease, c.version, c.state, {ALERTS}, {REPAIRS}, coalesce(c.kind, 'webhook')
         FROM witness_streams s JOIN witness_cursors c ON c.stream_id = s.id
@@ -105,9 +120,18 @@ def find(sql: Sql, streams: Collection[str] | None = None, *, behind: bool = Fal
     cursors, found = [], sorted(it for it in found if it[0] in rows)
     for stream, name, number, lease, version, text, alerts, repairs, kind in found:
         row, state, lock = rows[stream], decode_state(text), Lock(-number, lease)
+        if state.skipped:
+            state = replace(state, skipped=unchanged(sql, row, state.skipped))
         refusal = refusal_of(sql, row.id, name) if state.retry.refused else None
         cursors.append(Cursor(row, name, lock, version, state, bool(alerts), bool(repairs), refusal, kind))
     return cursors
+
+
+def unchanged(sql: Sql, row: StreamRow, positions: Mapping[str, int]) -> dict[str, int]:
+    """Returns those of the records that are still at these positions. A change gives a record a new position."""
+    keys = [log.key_of(row.id, position) for position in positions.values()]
+    found = sql.rows("SELECT record_id FROM witness_records WHERE id = ANY(?) ORDER BY id", [keys])
+    return {record_id: positions[record_id] for (record_id,) in found if record_id in positions}
 
 
 def named(sql: Sql, stream: str, name: str) -> Cursor | None:
@@ -115,6 +139,8 @@ def named(sql: Sql, stream: str, name: str) -> Cursor | None:
 
 
 class Wanted(NamedTuple):
+    """Describes a cursor that the config asks for."""
+
     stream: str
     name: str
     takes_records: bool
@@ -127,7 +153,7 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
     known, rows = {(it.stream.name, it.name): it for it in find(sql)}, every(sql, 0)
     for stream, name, takes_records, from_now, kind in (it for it in wanted if it.stream in rows):
         cursor, row = known.get((stream, name)), rows[stream]
-        state = cursor.state if cursor else at_end(sql, row, State(Point(None)), discarded=False)
+        state = cursor.state if cursor else at_end(sql, row, State(CursorPosition(None)), discarded=False)
         if takes_records and state.point.position is None:
             point = replace(state.point, position=row.progress.position if from_now else 0)
             state = replace(
@@ -146,7 +172,10 @@ def register(sql: Sql, wanted: Iterable[Wanted], now_millis: int) -> None:
 
 
 def missing(sql: Sql, routes: Collection[tuple[str, str]]) -> bool:
-    """Whether one of these, each a stream and a target, lacks its cursor. A stream that is being dropped needs none."""
+    """Returns True if one of these pairs of a stream and a target lacks its cursor.
+
+    A stream that is being dropped needs none.
+    """
     found = sql.rows(
         """SELECT s.name, c.name FROM witness_streams s LEFT JOIN witness_cursors c ON c.stream_id = s.id
         WHERE s.dropped = 0 AND coalesce(s.halted, '') <> ?""",
@@ -157,15 +186,15 @@ def missing(sql: Sql, routes: Collection[tuple[str, str]]) -> bool:
 
 
 def at_end(sql: Sql, row: StreamRow, state: State, *, discarded: bool = True) -> State:
-    """Past every record and notice that there is now."""
-    last = max((entry.id for entry in history.entries(sql, row.id)), default=0)
+    """Returns a state that is past every record and notice that there is now."""
+    last = max((entry.id for entry in history(sql, row.id)), default=0)
     position = None if state.point.position is None else row.progress.position
-    point = Point(position, state.point.sequence or 0, max(state.point.epoch, row.progress.epoch), last)
-    return State(point, last, state.highest, discarded=discarded)
+    point = CursorPosition(position, state.point.sequence or 0, max(state.point.epoch, row.progress.epoch), last)
+    return State(point, last, state.highest, discarded=discarded, skipped=state.skipped)
 
 
 def after_drop(state: State, now_millis: int) -> State:
-    """The stream's history is gone, and its next load is sent as a full epoch."""
+    """Returns the state after a drop. The stream's history is gone, and its next load is sent as a full epoch."""
     point = replace(state.point, repairs=0, full=None)
     full_due = None if point.position is None else "new_load"
     return State(point, 0, state.highest, full_due=full_due, full_asked_millis=now_millis)
@@ -175,13 +204,16 @@ STORED = ("position", "alerts", "repairs", "in_full", "state")
 
 
 def stored(state: State) -> list[object]:
-    """`in_full` is also set while it fails, since a sink can fail with nothing to send."""
-    point, unfinished = state.point, state.in_full or state.retry.attempts > 0
-    return [point.position, state.alerts, point.repairs, int(unfinished), as_json(state)]
+    """Returns the values of the `STORED` columns.
+
+    Despite its name, `in_full` marks every cursor that needs attention even though no message waits for it.
+    """
+    point, attention = state.point, state.in_full or state.retry.attempts or state.evicted or state.skipped
+    return [point.position, state.alerts, point.repairs, int(bool(attention)), as_json(state)]
 
 
 def save(sql: Sql, cursor: Cursor, state: State) -> Cursor | None:
-    """None if someone else has changed the cursor since it was read."""
+    """Stores a state and returns the new cursor, or None if someone else has changed it since it was read."""
     changed = sql.run(
         f"""UPDATE witness_cursors SET version = version + 1, {", ".join(f"{column} = ?" for column in STORED)}
         WHERE id = ? AND stream_id = ? AND name = ? AND version = ?""",
@@ -193,7 +225,7 @@ def save(sql: Sql, cursor: Cursor, state: State) -> Cursor | None:
 
 
 def change(sql: Sql, cursor: Cursor, state: State) -> None:
-    """Raises if a worker has moved the cursor since it was read, so that the caller can try again."""
+    """Stores a state for a command. It raises if a worker has moved the cursor, so that the caller can try again."""
     if not save(sql, cursor, state):
         raise Retryable(f"A worker was moving the cursor of {cursor.name} at the same moment.")
 
@@ -204,7 +236,7 @@ def delete(sql: Sql, cursor: Cursor) -> None:
 
 
 def break_lock(sql: Sql, cursor: Cursor) -> None:
-    """A frozen holder keeps the old lock, and finds that it can no longer save."""
+    """Gives the cursor a new lock. A frozen holder keeps the old one, and finds that it can no longer save."""
     sql.run(
         "UPDATE witness_cursors SET lease = lease + 1, version = version + 1 WHERE id = ? AND version = ?",
         [-cursor.lock.number, cursor.version],
@@ -218,7 +250,7 @@ def refusal_of(sql: Sql, stream_id: int, name: str) -> Refusal | None:
 
 
 def note_refusal(sql: Sql, cursor: Cursor, entry: log.Entry, answer: str) -> None:
-    """The answer may echo the record, so it is kept only until the writer next changes that."""
+    """Stores which record a target refuses. Its answer may echo the record, so it is deleted when that changes."""
     forget_refusal(sql, cursor)
     sql.hold(cursor.stream.id)
     if log.page(sql, cursor.stream.id, entry.position - 1, 1)[:1] == [entry]:

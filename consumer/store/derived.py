@@ -1,7 +1,7 @@
-"""The rule for derived records, which the feed never announces.
+"""Applies the rule for derived records, whose end the feed never announces.
 
-One stays only while each of its sources is held at exactly the cited revision, and it expires with
-the earliest of them. Both follow down through every generation.
+A derived record stays only while the mirror has each of its sources at exactly the cited revision. It expires with the
+earliest of them. Both rules carry down through every generation.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,10 +15,10 @@ CHUNK = 500
 Expiries = dict[str, int | None]
 
 
-def verdicts(records: Records, moved: list[str], derived: list[str]) -> Iterator[tuple[list[str], Expiries]]:
-    """Judges the `derived` rows and all that descends from `moved`, in bounded chunks.
+def check_descendants(records: Records, moved: list[str], derived: list[str]) -> Iterator[tuple[list[str], Expiries]]:
+    """Checks the `derived` rows and all that descend from `moved`, and yields what `check` finds in each chunk.
 
-    The caller removes or retimes the rows of each chunk before it asks for the next.
+    The caller must remove those rows, or change their expiry, before it asks for the next chunk.
     """
     if not records.has_any("witness_links"):
         return
@@ -27,14 +27,14 @@ def verdicts(records: Records, moved: list[str], derived: list[str]) -> Iterator
         if (chunk := next(work[-1], None)) is None:
             work.pop()
             continue
-        broken, retimed = judge(records, chunk)
+        broken, retimed = check(records, chunk)
         yield broken, retimed
         if broken or retimed:
             work.append(dependents(records, [*broken, *retimed]))
 
 
-def judge(records: Records, ids: list[str]) -> tuple[list[str], Expiries]:
-    """Returns the rows that have lost a source, and the new expiry of those that inherit another."""
+def check(records: Records, ids: list[str]) -> tuple[list[str], Expiries]:
+    """Returns the rows that have lost a source, and the new expiry of each row whose inherited expiry has changed."""
     links = records.sql.rows(
         """SELECT l.record_id, d.valid_until_millis, d.expires_at_millis, l.revision = s.revision,
         s.expires_at_millis FROM witness_links l
@@ -56,6 +56,7 @@ def judge(records: Records, ids: list[str]) -> tuple[list[str], Expiries]:
 
 
 def set_expiries(records: Records, expiries: Expiries) -> None:
+    """Stores these expiries, with one statement for each distinct time."""
     by_expiry: dict[int | None, list[str]] = {}
     for record_id, expiry in expiries.items():
         by_expiry.setdefault(expiry, []).append(record_id)
@@ -67,6 +68,7 @@ def set_expiries(records: Records, expiries: Expiries) -> None:
 
 
 def dependents(records: Records, ids: list[str]) -> Iterator[list[str]]:
+    """Yields, in chunks, the records that cite one of these ids. The caller may remove them meanwhile."""
     links = "FROM witness_links WHERE stream_id = ? AND source_id"
     while ids:
         found = records.sql.rows(
@@ -88,7 +90,7 @@ def dependents(records: Records, ids: list[str]) -> Iterator[list[str]]:
 
 
 def after(records: Records, record_id: str) -> list[str]:
-    """The next derived rows in id order."""
+    """Returns the ids of the next derived rows after this one, in id order."""
     found = records.sql.rows(
         f"""SELECT DISTINCT record_id FROM witness_links WHERE stream_id = ? AND record_id > ?
         ORDER BY record_id LIMIT {CHUNK * 4}""",
@@ -98,7 +100,7 @@ def after(records: Records, record_id: str) -> list[str]:
 
 
 def ancestry(records: Records, ids: Collection[str]) -> set[str]:
-    """These ids, and those of all their stored ancestors."""
+    """Returns these ids together with those of all their stored ancestors."""
     found, newest = set(ids), list(ids)
     while newest:
         query = "SELECT source_id FROM witness_links WHERE stream_id = ? AND record_id = ANY(?)"

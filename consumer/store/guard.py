@@ -1,25 +1,26 @@
-"""Lends an open transaction to a handler: the part that is alike on both databases."""
+"""Lends an open transaction to a handler. Each database adds its own way to refuse what a handler may not do."""
 
 import abc
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from consumer.model import Db, Rows
 
+Connection = TypeVar("Connection")
 REFUSED = "A handler may not end the transaction, change its settings or write the worker's own tables."
 ENDED = "The page's transaction has ended, so this db can no longer be used."
 
 
 class Outage(Exception):
-    """The destination failed under a handler, which is not to blame."""
+    """The destination failed while a handler was using it, and the handler is not to blame."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Fetched:
-    """The rows alone: a cursor would lead back to the connection, and so to `commit`."""
+    """Holds the rows of a handler's query. A real cursor would lead back to the connection and its `commit`."""
 
     def __init__(self, rows: Iterable[tuple[Any, ...]]) -> None:
         self._rows = iter(rows)
@@ -34,18 +35,21 @@ class Fetched:
         return list(self._rows)
 
 
-class HandlerGuard(abc.ABC):
-    """The guards go up at the first statement, so a handler that runs none costs nothing."""
+class HandlerGuard(abc.ABC, Generic[Connection]):
+    """Acts as the `db` that a handler gets.
 
-    def __init__(self) -> None:
-        self._open, self._guarded = True, False
+    The guard is set up at the first statement, so a handler that runs none pays nothing for it.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._open, self._guarded = connection, True, False
         self._outage: Exception | None = None
 
     @contextlib.contextmanager
-    def handler_db(self) -> Iterator[Db]:
-        """Raises `Outage` if there was one, whatever the handler made of its error."""
+    def lent(self) -> Iterator[Db]:
+        """Lends the `db` for one call of the handler. It raises `Outage` after one, even if the handler caught it."""
         try:
-            yield HandlerDb(self)
+            yield self
             if self._guarded:
                 with self._watched():
                     self._check()
@@ -56,7 +60,7 @@ class HandlerGuard(abc.ABC):
             if self._outage:
                 raise Outage(self._outage)
 
-    def execute(self, sql: str, params: Sequence[Any]) -> Rows:
+    def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows:
         if not self._open:
             raise RuntimeError(ENDED)
         with self._watched():
@@ -77,11 +81,11 @@ class HandlerGuard(abc.ABC):
             raise
 
     @abc.abstractmethod
-    def _guard(self) -> None: ...
+    def _guard(self) -> None:
+        """Makes the database refuse what a handler may not do."""
 
-    @abc.abstractmethod
     def _unguard(self) -> None:
-        """Called however the handler ended, so the transaction may be broken."""
+        """Takes the guard down, if `_check` has not. It runs however the handler ended, even with no transaction."""
 
     @abc.abstractmethod
     def _run(self, sql: str, params: Sequence[Any]) -> list[tuple[Any, ...]]: ...
@@ -91,14 +95,5 @@ class HandlerGuard(abc.ABC):
         """Raises if the handler has left the transaction unfit to commit."""
 
     @abc.abstractmethod
-    def _is_outage(self, error: Exception) -> bool: ...
-
-
-class HandlerDb:
-    """All that the handler holds."""
-
-    def __init__(self, guard: HandlerGuard) -> None:
-        self._guard = guard
-
-    def execute(self, sql: str, params: Sequence[Any] = ()) -> Rows:
-        return self._guard.execute(sql, params)
+    def _is_outage(self, error: Exception) -> bool:
+        """Returns True if the destination is to blame for this error, and not the handler."""

@@ -1,21 +1,24 @@
-"""One write by a stream's writer: records, marks, search index, handler and witness, together or not at all."""
+"""Writes a stream's records, marks, search index, handler's effects and witness, all together or not at all."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, Unpack
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
-from consumer.losses import Loss
+from consumer.errors import Blocked, Halt
 from consumer.model import Batch, BatchReason, Change, Indexing, Record, Removal, Step
 from consumer.reasons import Reason
-from consumer.store import coverage, derived, history, kept, log, visible
+from consumer.store import derived, log, streams
 from consumer.store.database import Sql
-from consumer.store.records import RANGE_BYTES, Records
-from consumer.store.streams import Counts, Fill, Halted, Progress, ProgressFields, ScanningFields
+from consumer.store.records import RANGE_BYTES, Records, records_at
+from consumer.store.streams import Counts, HandlerBackfill, Progress, StoredObstacle
+
+if TYPE_CHECKING:  # Only a mirror that has kept rows loads their code.
+    from consumer.losses import Kept
 
 
 class Handler(Protocol):
-    """A user's function, which runs in the same transaction as the mirror's own writes."""
+    """Calls a user's function in the same transaction as the mirror's own writes."""
 
     name: str
 
@@ -23,6 +26,8 @@ class Handler(Protocol):
 
 
 class Transaction:
+    """Collects the changes of one write by the stream's writer."""
+
     def __init__(
         self, sql: Sql, stream_id: int, name: str, progress: Progress, handler: Handler | None, now_millis: int
     ) -> None:
@@ -31,61 +36,81 @@ class Transaction:
         self._id, self._name, self._handler = stream_id, name, handler
         self._last_committed = log.key_of(stream_id, progress.position)
 
-    def update(self, **fields: Unpack[ProgressFields]) -> None:
+    def update(self, **fields: Any) -> None:
+        """Changes fields of the stream's `Progress`, which is stored when the transaction commits."""
         self.progress = replace(self.progress, **fields)
 
-    def update_scan(self, **fields: Unpack[ScanningFields]) -> None:
+    def update_scan(self, **fields: Any) -> None:
         if self.progress.scan:
             self.update(scan=replace(self.progress.scan, **fields))
 
     def apply(self, step: Step) -> None:
-        """In a scan a derived record may come before its sources, so their rule waits for its end."""
+        """Applies one step from the source: its puts, removals, notes, gaps and witness.
+
+        A scan may list a derived record before its sources, so derived records are checked only when the scan ends.
+        """
         if step.puts or step.removals:
             source_millis = max(step.at_millis, step.changes[-1].at_millis if step.changes else 0)
             self.update(position=max(self.progress.position, log.floor_at(source_millis)))
+        any_kept = self.records.has_any("witness_displaced")
+        if any_kept and not self.progress.scan:
+            self._refuse_revived(step.puts)
         moved = self._write(step.puts, step.removals, step.changes, step.evidence)
-        if self.progress.scan and self.records.has_any("witness_notes"):  # a feed has looked up its own
+        if self.progress.scan and self.records.has_any("witness_notes"):  # A feed has already read its notes.
             self.records.notes(step.evidence)
         self.records.annotate(step)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
-        kept.erase_applied(self.sql, self._id, step.puts, step.changes)
-        kept.erase_deleted(self.sql, self._id, [it.record_id for it in step.removals if it.reason == "deleted"])
+        if any_kept:
+            from consumer.store import kept
+
+            kept.note_applied(self.sql, self._id, step)
         if step.gaps:
-            self.update(gaps=self.progress.gaps + coverage.add_gaps(self.sql, self._id, step.gaps, self.now_millis))
+            self.update(gaps=self.progress.gaps + self.records.add_gaps(step.gaps))
         if step.witness and step.witness != self.progress.witness:
             self.update(witness=step.witness)
             if not self.progress.scan:
                 self.extend_trail()
 
-    def keep(self, losses: Sequence[tuple[str, str, Loss]]) -> None:
-        """Copies rows before a reconcile replaces them. Each is a record's id, what happens to its row, and why."""
-        if losses and self.progress.scan:
-            texts = self.records.texts([key for key, _, _ in losses])
-            rows = [(key, action, texts.get(key), loss) for key, action, loss in losses]
+    def keep(self, rows: Sequence["Kept"]) -> None:
+        """Stores what a restore has lost, in the transaction in which a reconcile replaces it."""
+        if rows and self.progress.scan:
+            from consumer.store import kept
+
             kept.keep(self.sql, self._id, self.progress.scan.epoch, self.now_millis, rows)
 
     def enforce_derived(self, ids: list[str], moved: Sequence[str] = ()) -> None:
-        for orphans, expiries in derived.verdicts(self.records, list(moved), ids):
+        """Removes the derived records that have lost a source, and updates inherited expiries."""
+        for orphans, expiries in derived.check_descendants(self.records, list(moved), ids):
             self._retime(expiries)
             self._write((), [Removal(record_id, "source_changed") for record_id in orphans], (), {})
 
     def extend_trail(self) -> None:
         if self.progress.witness:
             self.update(steps=self.progress.steps + 1)
-            history.extend_trail(self.sql, self._id, self.progress.steps, self.progress.witness, self.now_millis)
+            streams.extend_trail(self.sql, self._id, self.progress.steps, self.progress.witness, self.now_millis)
 
-    def halt(self, reason: Reason, message: str, *, needs_reconcile: bool = False) -> None:
-        self.update(halt=Halted(reason, message, self.now_millis, needs_reconcile))
-        self.announce("halted", reason=reason, message=message)
+    def halt(self, halt: Halt) -> None:
+        """Stores a halt, in place of any earlier halt or block, and adds it to the history."""
+        advice = halt.about(self._name).advice
+        stored = StoredObstacle(halt.reason, halt.seen, self.now_millis, halt.needs_reconcile, advice)
+        self.update(halt=stored, block=None)
+        self.announce("halted", reason=halt.reason, message=halt.seen, next=advice)
+
+    def block(self, blocked: Blocked) -> None:
+        advice = blocked.about(self._name).advice
+        self.update(block=StoredObstacle(blocked.reason, blocked.seen, self.now_millis, advice=advice))
 
     def announce(self, kind: str, **detail: Any) -> None:
         """Adds to the history, from which webhooks get their notices. `kind` is halted, resumed or reconciled."""
         detail = {"epoch": self.progress.epoch, **detail}
-        history.record(self.sql, self._id, kind, detail, self.now_millis, self.progress.position)
+        streams.add_history(self.sql, self._id, kind, detail, self.now_millis, self.progress.position)
 
     def reindex(self, wanted: Indexing) -> None:
-        """One step towards an index of that kind. Every write follows the stored kind, whatever its own config says."""
+        """Does the next part of rebuilding the search index as the `wanted` kind, if it is not that already.
+
+        Every write indexes by the stored kind, whatever its own config says.
+        """
         now = self.progress
         after = 0 if now.indexing != wanted else now.reindexed
         if after is not None:
@@ -97,10 +122,11 @@ class Transaction:
         now.require_handler(self._name, self._handler.name if self._handler else None)
         if self._handler and not now.handler:
             left_at = now.handler_left_at
-            fill = Fill(0, now.position if left_at is None else left_at) if now.records or left_at else None
+            fill = HandlerBackfill(0, now.position if left_at is None else left_at) if now.records or left_at else None
             self.update(handler=self._handler.name, fill=fill, handler_left_at=None)
 
     def detach_handler(self) -> None:
+        """Retires the stream's handler, and remembers the position up to which its tables are right."""
         now = self.progress
         if now.handler:
             left_at = now.fill.marks_after if now.fill else now.position
@@ -116,14 +142,28 @@ class Transaction:
         removals = [Removal(it.record_id, it.reason) for it in entries if it.reason and it.position > fill.marks_after]
         if puts or removals:
             self._handler.apply(self.sql, Batch(self._name, "backfill", self.progress.epoch, puts, removals))
-        self.update(fill=None if ended else Fill(entries[-1].position, fill.marks_after, fill.records + len(puts)))
+        self.update(
+            fill=None if ended else HandlerBackfill(entries[-1].position, fill.marks_after, fill.records + len(puts))
+        )
+
+    def _refuse_revived(self, puts: Sequence[Record]) -> None:
+        """Halts if the source serves a record that we saw deleted, rejected or expired.
+
+        After a restore to a newer backup, the positions can agree and this may be the only sign.
+        """
+        from consumer.store import kept
+
+        ids = kept.revived_among(self.sql, self._id, puts)
+        if revived := sorted(set(ids) - self.records.held(ids).keys()):
+            seen = f"The server serves record {revived[0]} again, which the mirror saw deleted, rejected or expired."
+            raise Halt(Reason.HISTORY_INCOMPATIBLE, f"{seen} It was probably restored again.", needs_reconcile=True)
 
     def _retime(self, expiries: derived.Expiries) -> None:
-        """A row that a cursor may have passed takes a new position, so that sinks learn its new expiry."""
+        """Stores new expiries. A row that a cursor may have passed takes a new position, so sinks learn of it."""
         query = "SELECT id FROM witness_records WHERE stream_id = ? AND record_id = ANY(?)"
         found = self.sql.rows(query, [self._id, list(expiries)]) if expiries and self.progress.loaded else []
         if passed := [key for (key,) in found if key <= self._last_committed]:
-            puts, position = visible.records(self.sql, self._id, passed), self.progress.position
+            puts, position = records_at(self.sql, self._id, passed), self.progress.position
             rows = self.records.remove([put.record_id for put in puts])
             evidence = {key: row.evidence for key, row in rows.items() if row.evidence}
             self.records.add(puts, position, evidence, self.progress.indexing)
@@ -137,9 +177,10 @@ class Transaction:
         changes: Sequence[Change],
         evidence: Mapping[str, str],
     ) -> list[str]:
-        """Returns the ids whose rows it replaced or removed.
+        """Stores the puts and removals, calls the handler, and returns the ids of the rows that they replaced.
 
-        A removal with no row leaves a mark too: before a restore of the destination, a receiver may have had it.
+        A removal leaves a mark even if it finds no row. A receiver may have had that record before the destination was
+        restored.
         """
         put_ids, removed_ids = [put.record_id for put in puts], [removal.record_id for removal in removals]
         if not (puts or removals or changes):

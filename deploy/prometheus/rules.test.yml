@@ -77,7 +77,7 @@ tests:
     promql_expr_test:
       - {eval_time: 30m, expr: 'last_over_time(ALERTS{alertstate="firing", alertname!="ConsumerHalted"}[1h])'}
 
-  - name: a halted stream that is retired stops firing
+  - name: a halt that no worker reports stops firing after an hour
     interval: 1m
     input_series:
       - series: 'consumer_stream_info{job="witness-consumer", instance="a", stream="cache", server="db"}'
@@ -286,7 +286,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: witness-consumer, severity: warning, stream: cache, webhook: indexer}
             exp_annotations:
-              summary: "cache has messages that indexer has not taken for 15 minutes"
+              summary: "cache has not been delivering to indexer for 15 minutes"
               runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
 
   - name: a long load, and catching up after it, raise nothing
@@ -344,3 +344,150 @@ tests:
         values: 1x19 stale
     promql_expr_test:
       - {eval_time: 40m, expr: 'last_over_time(ALERTS{alertstate="firing"}[1h])'}
+
+  - name: a halted stream that its worker drops stops firing at once
+    interval: 1m
+    input_series:
+      - series: 'consumer_stream_info{job="witness-consumer", instance="a", stream="cache", server="db"}'
+        values: 1 1 stale
+      - series: 'consumer_halted{job="witness-consumer", instance="a", stream="cache", reason="dropping"}'
+        values: 1 1 stale
+      - series: 'consumer_ready{job="witness-consumer", instance="a"}'
+        values: 1x5
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: ConsumerHalted
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: dropping}
+            exp_annotations:
+              summary: "cache is halted: dropping"
+              runbook: "`consumer runbook dropping`, or /runbook#dropping on a worker"
+      - {eval_time: 2m30s, alertname: ConsumerHalted}
+
+  - name: a halt outlasts its worker beside another shard, and ends when the next worker lacks the stream
+    interval: 1m
+    input_series:
+      - series: 'consumer_stream_info{job="witness-consumer", instance="a", stream="cache", server="db"}'
+        values: 1 1 stale
+      - series: 'consumer_halted{job="witness-consumer", instance="a", stream="cache", reason="dropping"}'
+        values: 1 1 stale
+      - series: 'consumer_ready{job="witness-consumer", instance="a"}'
+        values: 1 1 stale
+      - series: 'consumer_ready{job="witness-consumer", instance="shard"}'
+        values: 1x10
+      - series: 'process_start_time_seconds{job="witness-consumer", instance="shard"}'
+        values: 0x10
+      - series: 'consumer_ready{job="witness-consumer", instance="b"}'
+        values: _x5 0 1x4
+      - series: 'process_start_time_seconds{job="witness-consumer", instance="b"}'
+        values: _x5 290x5
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: ConsumerHalted
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: critical, server: db, stream: cache, reason: dropping}
+            exp_annotations:
+              summary: "cache is halted: dropping"
+              runbook: "`consumer runbook dropping`, or /runbook#dropping on a worker"
+      - {eval_time: 6m30s, alertname: ConsumerHalted}
+
+  - name: a sink that fails with nothing waiting fires after 15 minutes
+    interval: 1m
+    input_series:
+      - series: 'consumer_outbox_failing{job="witness-consumer", instance="a", stream="cache", webhook="redis"}'
+        values: 1x20
+      - series: 'consumer_outbox_oldest_age_seconds{job="witness-consumer", instance="a", stream="cache", webhook="redis"}'
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 14m, alertname: ConsumerOutboxStuck}
+      - eval_time: 16m
+        alertname: ConsumerOutboxStuck
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning, stream: cache, webhook: redis}
+            exp_annotations:
+              summary: "cache has not been delivering to redis for 15 minutes"
+              runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
+
+  - name: a rising backlog whose lag is unknown fires
+    interval: 1m
+    input_series:
+      - series: 'consumer_stream_info{job="witness-consumer", instance="a", stream="cache", server="db"}'
+        values: 1x20
+      - series: 'consumer_state{job="witness-consumer", instance="a", stream="cache", state="following"}'
+        values: 1x20
+      - series: 'consumer_pending_positions{job="witness-consumer", instance="a", stream="cache"}'
+        values: 2000+100x20
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: ConsumerBacklogGrowing
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning, server: db, stream: cache}
+            exp_annotations:
+              summary: "cache is falling behind: 4k positions are pending"
+              runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
+
+  - name: lost writes are counted once for two replicas, until they are put back
+    interval: 1m
+    input_series:
+      - series: 'consumer_kept_rows{job="witness-consumer", instance="a", stream="cache", cause="lost_create"}'
+        values: 280x6 stale
+      - series: 'consumer_kept_rows{job="witness-consumer", instance="a", stream="cache", cause="lost_delete"}'
+        values: 7x6 stale
+      - series: 'consumer_kept_rows{job="witness-consumer", instance="b", stream="cache", cause="lost_create"}'
+        values: 280x6 stale
+      - series: 'consumer_kept_rows{job="witness-consumer", instance="b", stream="cache", cause="lost_delete"}'
+        values: 7x6 stale
+    alert_rule_test:
+      - {eval_time: 4m, alertname: ConsumerLostWrites}
+      - eval_time: 6m
+        alertname: ConsumerLostWrites
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning, stream: cache}
+            exp_annotations:
+              summary: "cache has 287 kept rows that are neither put back nor pruned"
+              runbook: "`consumer runbook lost-writes`, or /runbook#lost-writes on a worker"
+      - {eval_time: 10m, alertname: ConsumerLostWrites}
+
+  - name: an overdue erasure fires once, whatever its causes
+    interval: 1m
+    input_series:
+      - series: 'consumer_erasure_overdue{job="witness-consumer", instance="a", cause="reader"}'
+        values: 1x5 stale
+      - series: 'consumer_erasure_overdue{job="witness-consumer", instance="a", cause="disk_space"}'
+        values: _x6 1x6 stale
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ConsumerErasureOverdue}
+      - eval_time: 11m
+        alertname: ConsumerErasureOverdue
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning}
+            exp_annotations:
+              summary: Deleted text has stayed in the mirror's files for too long
+              runbook: "`consumer runbook erasure-overdue`, or /runbook#erasure-overdue on a worker"
+      - {eval_time: 14m, alertname: ConsumerErasureOverdue}
+
+  - name: a group fires if it follows nothing, or if its discovery has stopped
+    interval: 1m
+    input_series:
+      - series: 'consumer_group_members{job="witness-consumer", instance="a", group="support"}'
+        values: 0x11 3
+      - series: 'consumer_group_discovery_stopped{job="witness-consumer", instance="a", group="support"}'
+        values: 1x11 0
+    alert_rule_test:
+      - {eval_time: 9m, alertname: ConsumerGroupEmpty}
+      - eval_time: 11m
+        alertname: ConsumerGroupEmpty
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning, group: support}
+            exp_annotations:
+              summary: "Group support follows nothing"
+              runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"
+      - eval_time: 11m
+        alertname: ConsumerDiscoveryStopped
+        exp_alerts:
+          - exp_labels: {job: witness-consumer, severity: warning, group: support}
+            exp_annotations:
+              summary: "Group support no longer finds its new members"
+              runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"
+      - {eval_time: 12m, alertname: ConsumerGroupEmpty}
+      - {eval_time: 12m, alertname: ConsumerDiscoveryStopped}

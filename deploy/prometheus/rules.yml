@@ -13,7 +13,25 @@ groups:
             (consumer_state == 1) * on (job, instance, stream) group_left (server) consumer_stream_info
           )
 
-      # A halt stands until a worker reports something else, or none has reported the stream for an hour.
+      - record: stream:consumer_last_reported_timestamp_seconds:max
+        expr: max by (job, namespace, stream) (timestamp(consumer_stream_info))
+
+      # A stream is retired if a ready worker no longer reports it. That is either the worker that had it, or one that
+      # has started since, while no worker is down or starting.
+      - record: stream:consumer_retired:max
+        expr: |
+          max by (job, namespace, stream) (
+            last_over_time(consumer_stream_info[1h]) and on (job, instance) consumer_ready == 1
+            or (
+              last_over_time(stream:consumer_last_reported_timestamp_seconds:max[1h])
+              < on (job, namespace) group_left
+              max by (job, namespace) (process_start_time_seconds and on (job, instance) consumer_ready == 1)
+              unless on (job, namespace) (up == 0 or consumer_ready == 0)
+            )
+          )
+          unless on (job, namespace, stream) consumer_stream_info
+
+      # A halt stands until a worker reports something else, the stream is retired, or an hour passes with no report.
       - record: stream:consumer_halted:max
         expr: |
           max by (job, namespace, server, stream, reason) (
@@ -23,6 +41,7 @@ groups:
             stream:consumer_halted:max
             and on (job, namespace, server, stream) last_over_time(stream:consumer_stream_info:max[1h])
             unless on (job, namespace, stream) stream:consumer_state:max{state!="starting"}
+            unless on (job, namespace, stream) stream:consumer_retired:max
           )
 
       - record: stream:consumer_pending_positions:max
@@ -108,13 +127,13 @@ groups:
           summary: "{{ $labels.stream }} has been unverified or retrying for 10 minutes"
           runbook: "`consumer runbook not-verified`, or /runbook#not-verified on a worker"
 
-      # The feed waits while a first load runs, so only a stream that follows can fall behind.
+      # The feed waits while a first load runs, so only a stream that follows can fall behind. An unknown lag counts.
       - alert: ConsumerBacklogGrowing
         expr: |
           stream:consumer_pending_positions:max > 1000
           and deriv(stream:consumer_pending_positions:max[10m]) > 0
           and on (job, namespace, server, stream) stream:consumer_state:max{state="following"}
-          and on (job, namespace, stream) consumer_lag_seconds > 60
+          unless on (job, namespace, stream) consumer_lag_seconds <= 60
         for: 15m
         labels:
           severity: warning
@@ -122,14 +141,54 @@ groups:
           summary: "{{ $labels.stream }} is falling behind: {{ $value | humanize }} positions are pending"
           runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
 
-      # A halt holds a stream's deliveries on purpose, and has paged already.
+      # A halt holds a stream's deliveries on purpose, and has paged already. A sink can fail with nothing waiting.
       - alert: ConsumerOutboxStuck
         expr: |
-          max by (job, namespace, stream, webhook) (consumer_outbox_oldest_age_seconds) > 600
+          max by (job, namespace, stream, webhook) (
+            consumer_outbox_oldest_age_seconds > 600
+            or min_over_time(consumer_outbox_failing[10m]) == 1 and consumer_outbox_failing offset 10m
+          )
           unless on (job, namespace, stream) stream:consumer_halted:max
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.stream }} has messages that {{ $labels.webhook }} has not taken for 15 minutes"
+          summary: "{{ $labels.stream }} has not been delivering to {{ $labels.webhook }} for 15 minutes"
           runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
+
+      - alert: ConsumerLostWrites
+        expr: sum by (job, namespace, stream) (max by (job, namespace, stream, cause) (consumer_kept_rows)) > 0
+        for: 5m
+        keep_firing_for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.stream }} has {{ $value }} kept rows that are neither put back nor pruned"
+          runbook: "`consumer runbook lost-writes`, or /runbook#lost-writes on a worker"
+
+      - alert: ConsumerErasureOverdue
+        expr: max by (job, namespace) (consumer_erasure_overdue) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Deleted text has stayed in the mirror's files for too long
+          runbook: "`consumer runbook erasure-overdue`, or /runbook#erasure-overdue on a worker"
+
+      - alert: ConsumerGroupEmpty
+        expr: max by (job, namespace, group) (consumer_group_members) == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Group {{ $labels.group }} follows nothing"
+          runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"
+
+      - alert: ConsumerDiscoveryStopped
+        expr: max by (job, namespace, group) (consumer_group_discovery_stopped) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Group {{ $labels.group }} no longer finds its new members"
+          runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"

@@ -1,14 +1,14 @@
-"""python -m tests.bench [NAME ...] runs the named benchmarks, or all of them."""
+"""python -m tests.bench [NAME ...] runs the named benchmarks or groups of them, or all."""
 
 import multiprocessing
 import sys
 from importlib import import_module
 
 BENCHMARKS = {
+    "peer": ["peer"],
+    "pace": ["one_stream", "forty_streams", "one_stream_into_postgres", "load_and_recover"],
     "following": [
         "loopback",
-        "network",
-        "pacing",
         "round_trips",
         "loading",
         "growth",
@@ -17,10 +17,11 @@ BENCHMARKS = {
         "shapes",
         "expiry",
     ],
-    "peer": ["peer"],
+    "writing": ["trickle", "large_mirror", "large_postgres"],
     "sizes": ["size", "guard", "checking"],
     "repairing": ["repair", "cold_starts", "reader"],
     "effects": ["effects", "redis", "dead_receiver", "delivering"],
+    "embedding": ["follow", "cache", "embedded"],
     "fleets": ["into_postgres", "many_streams", "crowd", "failover", "globs", "fairness"],
     "migrating": ["migration"],
     "moving": ["move"],
@@ -28,9 +29,10 @@ BENCHMARKS = {
     "steamcall": ["sse"],
 }
 MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}
+CHOSEN = [name for word in sys.argv[1:] or BENCHMARKS for name in BENCHMARKS.get(word, [word])]
 
-if set(sys.argv[1:]) - set(MODULES):
-    sys.exit(f"{__doc__} The names: {', '.join(MODULES)}.")
+if set(CHOSEN) - set(MODULES):
+    sys.exit("\n".join([__doc__, *(f"{group}: {', '.join(names)}" for group, names in BENCHMARKS.items())]))
 
 
 def run(name):
@@ -38,7 +40,7 @@ def run(name):
 
 
 failed = []
-for name in sys.argv[1:] or MODULES:
+for name in CHOSEN:
     # A process for each, since a command's peak memory is never reported as less than its parent's.
     process = multiprocessing.get_context("fork").Process(target=run, args=[name])
     process.start()

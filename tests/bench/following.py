@@ -23,23 +23,6 @@ def loopback():
     report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s")
 
 
-def network():
-    rate, run, baseline = catch_up(40_000, latency_ms=20, baseline=True)
-    report("Catching up on 40,000 at 20 ms", f"{rate:,.0f}/s", run.cost())
-    report("  against the baseline", f"{rate / baseline:.1f}x", f"baseline {baseline:,.0f}/s")
-
-
-def pacing():
-    with Rig() as rig:
-        rig.write(40_000)
-        rig.delay(20, read_ms=2)
-        run = rig.once()
-        rig.check()
-        share = rig.call("stats", records=False)["seconds_two_slots_held"] / run.seconds
-    note = f"both slots held {share:.1%} of the time"
-    report("The same with reads that take 2 ms", f"{40_000 / run.seconds:,.0f}/s", note)
-
-
 def round_trips():
     for concurrency, count, per_trip in ((1, 50_000, 100), (4, 100_000, 256)):
         rate, _, _ = catch_up(count, "creates", 20, settings=f"read_concurrency = {concurrency}\n")

@@ -29,7 +29,11 @@ def repair():
         report(f"First load of {RECORDS:,}", f"{RECORDS / seconds:,.0f}/s", load.cost())
         rig.call("restore")
         rig.write(5000)
-        steps = {"reconcile's plan": [], "reconcile --apply": ["--apply", "--evidence", "bench"], "verify": None}
+        steps = {
+            "reconcile's plan": [],
+            "reconcile --apply": ["--allow-revived", "--apply", "--evidence", "bench"],
+            "verify": None,
+        }
         for what, options in steps.items():
             run = rig.command("verify", STREAM) if options is None else rig.command("reconcile", STREAM, *options)
             report(f"  {what}, where 1% differed", f"{seconds / run.seconds:.1f}x the load", run.cost())
@@ -39,7 +43,7 @@ def repair():
         rig.once()
         rig.call("restore")
         rig.write(5000)
-        run = rig.command("reconcile", STREAM, "--apply", "--evidence", "again")
+        run = rig.command("reconcile", STREAM, "--allow-revived", "--apply", "--evidence", "again")
         report("  reconcile --apply, restored to after the load", f"{seconds / run.seconds:.1f}x the load", run.cost())
         rig.check()
         with Rig() as small:

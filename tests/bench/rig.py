@@ -18,6 +18,7 @@ from tests.support import eventually, free_port
 
 COMMAND = os.environ.get("CONSUMER") or str(Path(sys.executable).with_name("consumer"))
 STREAM = "search-cache"
+REAL_PACE = {"latency_ms": 1, "read_ms": 4}  # QilbeeDB's makers measured 4.05 ms for a read of 100 records
 
 
 class Run(NamedTuple):
@@ -87,7 +88,7 @@ class Rig(contextlib.ExitStack):
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode, ended = os.waitstatus_to_exitcode(status), time.time()
         assert process.returncode == code, log
-        if arguments[0] == "run":  # its first line follows its first two requests
+        if arguments[0] in ("run", "-c"):  # its first line follows its first two requests
             started = logged_at(json.loads(log.splitlines()[0])) - 2 * self.latency_ms / 1000
         server_cpu = self.call("stats", records=False)["cpu_seconds"] - server_cpu
         megabytes = usage.ru_maxrss * 1024 / 1e6

@@ -10,7 +10,7 @@ from consumer import Mirror
 from consumer.model import Step
 from consumer.sandbox import Qilbee
 from consumer.sources.qilbeedb.wire import parse
-from consumer.store import claims, open_database, streams
+from consumer.store import fencing, open_database, streams
 from consumer.store.streams import Report
 from tests.bench.rig import report
 from tests.support.destinations import Cluster, PostgresSchema, SqliteFile
@@ -22,7 +22,7 @@ def add_stream(destination, name, records):
         with database.write() as sql:
             streams.register(sql, {name: "qilbeedb"})
             row = streams.named(sql, name, 0)
-        [writer] = claims.claim(database, [claims.Claim(row, "command:bench")], 0).values()
+        [writer] = fencing.claim(database, [fencing.Claim(row, "command:bench")], 0).values()
         for start in range(0, len(records), 4000):
             writer.write(lambda it, start=start: it.apply(Step(puts=records[start : start + 4000])), None, Report(), 0)
         writer.write(lambda it: it.update(loaded=True), None, Report(), 0)

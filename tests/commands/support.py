@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
-from consumer.base import backoff
+from consumer.base import runtime
 from consumer.net.listener import Listener, Outgoing
 from consumer.reader import Mirror
 from consumer.sandbox import Server, SteamCall
@@ -19,7 +19,7 @@ from tests.engine.support import move_checkpoint
 from tests.support import eventually, free_port
 from tests.support.world import STREAM
 
-APPLY = ("reconcile", STREAM, "--apply", "--evidence", "INC-1")
+APPLY = ("reconcile", STREAM, "--allow-revived", "--apply", "--evidence", "INC-1")
 
 
 def loaded(world, records=30):
@@ -106,13 +106,13 @@ def texts_in(rows):
 
 
 def retry_at_once():
-    backoff.delay = lambda *_, **__: 0
+    runtime.delay = lambda *_, **__: 0
 
 
 def attach(name):
     for descriptor in (0, 1, 2):
         os.dup2(os.open(name, os.O_RDWR | os.O_NOCTTY), descriptor)
-    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdin, sys.stdout = open(0, closefd=False), open(1, "w", closefd=False)  # noqa: SIM115
 
 
 def on_a_terminal(world, *arguments, typed=""):
@@ -154,8 +154,10 @@ def sections(page):
 
 
 def blocks(text, language):
-    """Its code blocks, for the world's stream."""
-    return re.findall(rf"^```{language}\n(.*?)^```", text.replace("search-cache", STREAM), re.MULTILINE | re.DOTALL)
+    """Its code blocks, with the names of this world in place of the examples and the placeholders."""
+    filled = {"search-cache": STREAM, "STREAM": STREAM, "NAME": "indexer", "REF": "INC-1234"}
+    text = re.sub(rf"\b({'|'.join(filled)})\b", lambda found: filled[found[0]], text)
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 @contextlib.contextmanager

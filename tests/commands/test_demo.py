@@ -39,10 +39,12 @@ def test_it_tells_the_whole_story_with_figures_that_agree(demo, tmp_path):
     def figures(pattern):
         return [int(figure.replace(",", "")) for figure in re.search(pattern.replace("#", r"([\d,]+)"), shown).groups()]
 
-    repaired = figures("epoch 2: # added, # changed, # removed")
-    assert [sum(repaired)] == figures("Yet # records now differ")
-    assert figures("It kept # rows") == figures("Exported # displaced") == figures("All # lost writes are back")
-    assert re.search("Nothing lost.*healthy: compatible.*halted: history_incompatible.*no drift.*In step", shown)
+    planned = figures(r"cache: # added \(only on the server\), # changed \(with other content\), # removed")
+    assert [sum(planned)] == figures("Yet # records now differ")
+    assert figures("It kept # rows") == figures("All # lost writes are back")
+    assert re.search(
+        "Nothing lost.*healthy: compatible.*halted: history_incompatible.*In step.*no drift.*is closed", shown
+    )
     assert_nothing_is_left(tmp_path, shown)
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from consumer.store import history, open_database
+from consumer.store import open_database, streams
 from tests.commands.support import halted, loaded
 from tests.support.world import STREAM
 
@@ -65,8 +65,8 @@ def test_the_trail_is_dense_lately_and_grows_only_with_the_logarithm(tmp_path):
     database, steps = open_database(str(tmp_path / "mirror.db"), "create"), 20_000
     with database.write() as sql:
         for step in range(1, steps + 1):
-            history.extend_trail(sql, 1, step, str(step), step)
-        kept = [step for step, _ in history.trail(sql, 1)]
+            streams.extend_trail(sql, 1, step, str(step), step)
+        kept = [step for step, _ in streams.trail(sql, 1)]
     database.close()
     assert len(kept) <= 64 + 32 * math.log2(steps / 64) + 32
     assert kept[0] == 1

@@ -7,7 +7,7 @@ import pytest
 
 from consumer import Stale
 from consumer.errors import Misconfigured
-from consumer.store.postgres import search as postgres_search
+from consumer.store.postgres import session as postgres_session
 from tests.commands.support import halted, reader
 from tests.engine.support import reconcile
 from tests.support import eventually
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.both
 
 @pytest.fixture(params=[0, 10**6], ids=["by index", "by scan"])
 def either_plan(request, monkeypatch):
-    monkeypatch.setattr(postgres_search, "SCANNED_RECORDS_MAX", request.param)
+    monkeypatch.setattr(postgres_session, "SCANNED_RECORDS_MAX", request.param)
 
 
 def texts(world, *arguments, stream=STREAM, **options):

@@ -9,10 +9,10 @@ from decimal import Decimal
 import msgspec
 import pytest
 
-from consumer.cli import export
-from consumer.losses import Loss
+from consumer.losses import Kept
+from consumer.recovery import incident
 from consumer.store import kept as stored
-from consumer.store import open_database
+from consumer.store import open_database, streams
 from consumer.store.schema import OWNED_TABLES
 from tests.commands.support import APPLY, exported, halted, loaded, on_a_terminal
 from tests.support.world import STREAM
@@ -26,7 +26,7 @@ def repaired(world):
 
 
 def kept(world):
-    return world.rows("SELECT count(*) FROM witness_displaced")[0][0]
+    return world.rows("SELECT count(*) FROM witness_displaced WHERE listed = 1")[0][0]
 
 
 def test_it_lists_each_event_with_its_evidence_and_receipt(repaired):
@@ -83,22 +83,20 @@ def test_export_and_prune_work_together_for_a_stream_that_has_left_the_config(re
 
 
 @pytest.mark.both
-def test_a_prune_spares_rows_displaced_after_the_export_even_on_a_reused_id(repaired):
+def test_a_prune_spares_rows_that_are_kept_after_the_export(repaired):
     place = repaired.destination
     with contextlib.closing(open_database(place.url, "write", place.settings.get("schema"))) as database:
-        with database.read() as sql:
-            mark = stored.mark(sql, 1)
         with database.write() as sql:
-            sql.run("DELETE FROM witness_displaced WHERE id = ?", [mark.id])
-            stored.keep(sql, 1, mark.epoch + 1, mark.at_millis, [("later", "added", None, Loss("unknown"))])
-        assert export.prune(database, 1, mark, None) == 8
+            ids, _ = incident.prunable(sql, streams.named(sql, STREAM, 0), None, None)
+            stored.keep(sql, 1, 3, 0, [Kept("later", "added", "unknown")])
+        assert incident.prune(database, 1, ids) == 9
     assert [row["record_id"] for row in exported(repaired)] == ["later"]
 
 
 def test_prune_asks_on_a_terminal(repaired):
     code, shown = on_a_terminal(repaired, "history", STREAM, "--prune", typed="n\n")
     assert (code, kept(repaired)) == (1, 9)
-    assert "Delete 9 displaced rows" in shown
+    assert "delete 9 kept rows" in shown
     assert (on_a_terminal(repaired, "history", STREAM, "--prune", typed="y\n")[0], kept(repaired)) == (0, 0)
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from consumer.sources.qilbeedb.horizon import KEY_SECONDS
+from consumer.sources.qilbeedb.positions import KEY_SECONDS
 from tests.effects.support import SECRET, Hook, waiting
 from tests.engine.support import Traffic, loaded, reconcile
 from tests.support import eventually

@@ -18,6 +18,7 @@ from consumer import Mirror, Stale
 from consumer.errors import ConsumerError
 from consumer.sources.qilbeedb.wire import parse
 from tests.commands.support import APPLY, blocks, halted, loaded, reader, sections, webhook
+from tests.manual import DOCS
 from tests.support import eventually
 from tests.support.destinations import PASSWORD, SqliteFile
 from tests.support.processes import Process
@@ -70,6 +71,10 @@ def test_the_reader_and_the_plain_sql_refuse_the_same_streams(world):
 def test_a_stream_that_has_not_loaded_does_not_pass_for_an_empty_one(world):
     world.once(code=1)
     with reader(world) as mirror:
+        assert mirror.search(STREAM, "tea") == []  # the scope has no journal, but no record either
+        with world.source.unjournaled():
+            world.source.create("tea")
+        world.once(code=1)
         assert reason(mirror.search, "tea") == "not_loaded"
 
 
@@ -109,7 +114,7 @@ def test_a_poller_is_told_when_the_mirror_has_forgotten_a_removal(world, mishap)
     world.source.create()
     world.run(*APPLY) if mishap == "restored" else world.once()
     assert poll(world, position)[0] == (0, None, "reset")
-    assert "Use --from 0" in world.run("tail", STREAM, "--from", position, "--once").err
+    assert "follows in full" in world.run("tail", STREAM, "--from", position, "--once").err
     again = poll(world, 0)
     assert {key for _, key, _ in again} == world.source.visible().keys()
     with reader(world) as mirror:
@@ -177,7 +182,7 @@ def read_as(user, scripts):
 def test_the_read_only_recipes_work_with_the_worker_up_stopped_or_killed(user):
     if user and os.geteuid():
         pytest.skip("becoming another user needs root")
-    scripts = blocks(PAGE["Plain SQL"] + PAGE["The typed reader"], "python")
+    scripts = blocks((DOCS / "reading.md").read_text() + sections("python.md")["Look up records"], "python")
     # Not under pytest's own folder, which other users cannot enter.
     with tempfile.TemporaryDirectory() as name, closing(World(Path(name), SqliteFile(Path(name)))) as world:
 

@@ -192,7 +192,7 @@ def test_it_refuses_a_changed_binding_and_damaged_storage(world):
 
 @pytest.mark.parametrize("evidence", [None, "", " \t", "x" * 2049, "é" * 1025, "a\x1b[2Jb", "two\nlines"], ids=range(7))
 def test_bad_evidence_is_refused_before_anything_is_asked(world, evidence):
-    refusal = world.run(*APPLY[:3], *([] if evidence is None else ["--evidence", evidence]), code=2).err
+    refusal = world.run(*APPLY[:-2], *([] if evidence is None else ["--evidence", evidence]), code=2).err
     assert "--evidence" in refusal
     assert "\x1b" not in refusal
     assert world.qilbee.count() == 0

@@ -3,36 +3,24 @@
 import json
 import re
 import shlex
-from importlib import import_module
 
 import click
 import pytest
 
-from consumer.base import hints
+from consumer import text as hints
 from consumer.cli import COMMANDS
 from tests.commands.support import APPLY, blocks, exported, halted, sections, webhook
 from tests.groups.support import DISCOVER, grouped
+from tests.manual import DOCS, command_named, regenerated
 from tests.support.world import STREAM
 
 REFERENCE = sections("commands.md")
 
 
-def command_named(name):
-    name = name.replace("-", "_")
-    return getattr(import_module(f"consumer.cli.{name}"), name)
-
-
-def test_each_command_has_a_section():
-    assert list(REFERENCE) == list(COMMANDS)
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_section_lists_exactly_its_command_s_options(name):
-    command = command_named(name)
-    parts = [command, *getattr(command, "commands", {}).values()]
-    options = {flag for part in parts for param in part.params for flag in param.opts if flag.startswith("--")}
-    [usage] = blocks(REFERENCE[name], "text")
-    assert set(re.findall(r"--[a-z-]+", usage)) == options - {"--config"}
+def test_each_command_has_a_generated_section_that_is_current():
+    page = (DOCS / "commands.md").read_text()
+    assert list(REFERENCE) == re.findall("<!--command:(.+)-->", page) == list(COMMANDS)
+    assert regenerated(page) == page, "run `make docs`"
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -78,11 +66,14 @@ def test_each_json_shape_is_the_one_that_its_command_prints(world):
     check("put-back", STREAM)
     for name in ("resume", "verify", "audit", "history"):
         check(name, STREAM)
-    assert_alike(unchecked["history"].pop(), next(row for row in exported(world) if row["record"]), "export")
+    assert_alike(unchecked["history"].pop(0), next(row for row in exported(world) if row["record"]), "export")
+    check("history", STREAM, "--evidence", "INC-1")
     world.source.create("Tea", tags=["stock"])
     del world.config["webhooks"]
     check("detach", STREAM, "indexer")
+    world.config["sinks"] = {"index": {"sink": "tests.sinks.support:FileSink"}}
     world.once()
+    check("verify", STREAM, "--sink", "index")
     line = world.run("tail", STREAM, "--from", 0, "--once", "--json").out.splitlines()[0]
     assert_alike(unchecked["tail"].pop(), json.loads(line), "tail")
     check("search", STREAM, "tea", "--tag", "stock")

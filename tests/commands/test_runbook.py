@@ -1,6 +1,7 @@
 """Each section of the runbook, run against the trouble that it is for.
 
 A scene causes the trouble and yields. It is resumed at the section's comment line, to do what that tells a person to.
+It may first yield the values of the section's own placeholders.
 """
 
 import os
@@ -10,16 +11,18 @@ import signal
 
 import pytest
 
-from consumer.engine.jobs import drop
+from consumer.app import drop
 from consumer.reasons import BLOCKS, HALTS
 from tests.commands import support
 from tests.commands.support import APPLY, blocks, halted, loaded, sections, steamcall_stream, webhook
 from tests.effects.support import use_handler
+from tests.groups.support import agent, grouped
+from tests.store.test_erasure import age, deleted
 from tests.support import eventually
 from tests.support.world import STREAM
 
 RUNBOOK = sections("runbook.md")
-ALERTS = {"Halted", "Blocked", "Worker down", "Not verified", "Backlog growing", "Outbox stuck"}
+ALERTS = {"Halted", "Blocked", "Worker down", "Not verified", "Backlog growing", "Outbox stuck", "Lost writes"}
 
 
 def halt(reason):
@@ -154,6 +157,33 @@ def behind(world):
     yield
 
 
+def lost_writes(world):
+    loaded(world)
+    backup = world.qilbee.backup()
+    loaded(world)
+    world.restore(backup)
+    world.run(*APPLY)
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    yield
+
+
+def overdue_erasure(world):
+    deleted(world)
+    age(world, 25)
+    assert "erasure is overdue" in world.run("status").out
+    yield
+
+
+def empty_group(world):
+    stream = dict(world.stream)
+    grouped(world)
+    world.config["streams"][STREAM] = stream
+    loaded(world)
+    yield
+    agent(world, "clerk-1")
+    yield
+
+
 def restored_mirror(world):
     loaded(world)
     backup = world.destination.backup()
@@ -162,9 +192,24 @@ def restored_mirror(world):
     yield
 
 
-def someone_s_checkpoint(world):
-    support.witness_missing(world)
-    yield
+def erasure_request(world):
+    """The name is in one record of the source, and in one row that a restore took away."""
+    loaded(world)
+    record_id = world.source.create("Ada Lovelace lives here")
+    backup = world.qilbee.backup()
+    lost_id = world.source.create("Ada Lovelace has moved")
+    world.once()
+    world.restore(backup)
+    world.run(*APPLY)
+    yield {"ID": lost_id}
+    assert lost_id in (world.folder / "kept.jsonl").read_text()
+    world.source.delete(record_id)
+    try:
+        yield
+    finally:
+        assert not any(
+            b"Lovelace" in file.read_bytes() for file in world.folder.glob(f"{world.destination.path.name}*")
+        )
 
 
 def no_journal(world):
@@ -187,10 +232,12 @@ SCENES = {
     "Worker down": wrong_key(lambda _: "", code=2),
     "Not verified": fault("", None, status=502),
     "Backlog growing": behind,
+    "Lost writes": lost_writes,
+    "Group not growing": empty_group,
+    "Erasure overdue": overdue_erasure,
     "Backing up the mirror": restored_mirror,
-    "Upgrading": behind,
-    "Moving from the vendor's Python consumer": someone_s_checkpoint,
-    "Arriving with a version 1 checkpoint": no_journal,
+    "An erasure request": erasure_request,
+    "Waiting for a journal": no_journal,
 }
 
 
@@ -200,14 +247,14 @@ def test_every_reason_and_alert_has_a_section():
 
 @pytest.mark.parametrize("heading", RUNBOOK)
 def test_a_section_s_commands_lead_back_to_a_sound_mirror(world, heading):
-    next(scene := SCENES[heading](world))
+    placeholders = next(scene := SCENES[heading](world)) or {}
     if heading in HALTS | BLOCKS:
         assert world.state()[1] == heading
     [script] = blocks(RUNBOOK[heading], "sh")
     for line in script.splitlines():
         if words := shlex.split(line, comments=True):
             exits = re.search(r"# exits (\d)", line)
-            world.run(*words[1:], code=int(exits[1]) if exits else 0)
+            world.run(*(placeholders.get(word, word) for word in words[1:]), code=int(exits[1]) if exits else 0)
         else:
             next(scene)
     if heading == "dropping":

@@ -81,8 +81,9 @@ def test_init_explains_what_it_cannot_use_and_writes_nothing(world):
 
 
 def doctor(world, *options, code=0, **more):
-    """Each check that is not plainly fine."""
+    """Each check that is not plainly fine, except that of SQLite's version, which depends on the machine."""
     checks = world.run("doctor", "--json", *options, code=code, **more).json()["checks"]
+    checks = [it for it in checks if it["check"] != "sqlite"]
     return {it["check"]: f"{it['result']}: {it['message']}" for it in checks if it["result"] in ("warning", "failed")}
 
 

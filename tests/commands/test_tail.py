@@ -7,6 +7,7 @@ import pytest
 
 from consumer import Mirror, Stale
 from tests.commands.support import halted
+from tests.groups import support as groups
 from tests.support import eventually
 from tests.support.world import STREAM
 
@@ -38,7 +39,7 @@ def test_tail_the_reader_the_view_and_status_tell_one_story(world):
         assert msgspec.to_builtins(list(mirror.changes(STREAM, after=loaded))) == later
         status = mirror.status(STREAM)
     assert (status.position, status.source_position) == (later[-1]["position"], 452)
-    assert {"452", str(status.position)} <= set(world.run("status").out.split())
+    assert {"452", str(status.position)} & set(world.run("status").out.split()) == {"452"}
 
 
 def test_tail_follows_from_now_until_it_is_stopped(world):
@@ -69,7 +70,24 @@ def test_bad_input_to_tail(world):
     assert "--from" in world.run("tail", STREAM, "--from", -1, code=2).err
     world.start()
     world.until_state("following")
-    assert "ends before" in world.run("tail", STREAM, "--from", 2**70, "--once").err
+    assert "follows in full" in world.run("tail", STREAM, "--from", 2**70, "--once").err
+    assert "can only be 0" in world.run("tail", "*", "--from", 5, code=2).err
+    assert "No stream matches" in world.run("tail", "other-*", code=2).err
+
+
+def test_tail_takes_a_glob_with_its_new_members_and_without_its_private_streams(world):
+    groups.grouped(world, 2)
+    private = {"project_id": "shop", "agent_id": "clerk-0", "visibility": "private"}
+    world.add_stream("support-diary", "", scope=private), groups.agent(world, "clerk-0", visibility="private")
+    groups.discover(world), world.once()
+    shown = [lines(world.run("tail", "support*", "--from", 0, "--once", "--json", *it)) for it in ([], ["--private"])]
+    assert [len(it) for it in shown] == [6, 9]
+    tail = world.start("tail", "support.*", "--json")
+    eventually(lambda: "is stopped" in tail.err)
+    source = groups.agent(world, "clerk-2")
+    groups.discover(world), world.once()
+    eventually(lambda: len(lines(tail)) == 3)
+    assert {it["record_id"] for it in lines(tail)} == source.visible().keys()
 
 
 def test_the_debug_log_has_each_request_and_page_and_no_text_or_key(world):

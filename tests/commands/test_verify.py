@@ -91,7 +91,7 @@ def test_a_row_whose_own_or_inherited_expiry_has_passed_is_no_drift(world):
 def test_a_halted_or_blocked_stream_is_not_verified(world):
     halted(world)
     assert "history_incompatible" in world.run("verify", STREAM, code=3).err
-    world.run("reconcile", STREAM, "--apply", "--evidence", "INC-1")
+    world.run("reconcile", STREAM, "--allow-revived", "--apply", "--evidence", "INC-1")
     world.use_key("qdb1_unknown")
     assert "unauthorized" in world.run("verify", STREAM, code=4).err
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from consumer.base.secrets import Key
+from consumer.base.files import Key
 from consumer.config import load
 from consumer.errors import Misconfigured
 

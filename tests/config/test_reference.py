@@ -1,31 +1,30 @@
-"""The settings and limits pages say what the code does."""
+"""The configuration page says what the code does."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
 from consumer.app import daemon
-from consumer.base import backoff, secrets
-from consumer.config import load, loading, members, settings
+from consumer.base import files, runtime
+from consumer.config import load, loading, settings
 from consumer.net import http, listener
-from consumer.sources.qilbeedb import budget as guest
-from consumer.sources.qilbeedb import window
-from consumer.sources.qilbeedb.settings import QilbeeStream, Scope, ScopeGlobs
+from consumer.sources.qilbeedb import api as guest
+from consumer.sources.qilbeedb import settle
+from consumer.sources.qilbeedb.settings import QilbeeGroup, QilbeeStream, Scope, ScopeGlobs
 from consumer.sources.steamcall import deliveries, sse
 from consumer.sources.steamcall.settings import SteamCallStream
+from tests import manual
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "configuration.md").read_text()
+PAGE = (manual.DOCS / "configuration.md").read_text()
 STREAM, CONNECTION = "`[streams.NAME]`", "Connection settings"
 HEADINGS = {
     settings.DestinationSettings: ["`[destination]`"],
     settings.Ops: ["`[ops]`"],
     settings.Receiver: ["`[receiver]`"],
-    Scope: ["QilbeeDB scopes"],
-    ScopeGlobs: ["Group scopes"],
+    Scope: ["QilbeeDB streams"],
+    ScopeGlobs: ["`[groups.NAME]`"],
     QilbeeStream: [STREAM, "QilbeeDB streams", CONNECTION],
+    QilbeeGroup: [STREAM, "QilbeeDB streams", "`[groups.NAME]`", CONNECTION],
     SteamCallStream: [STREAM, "SteamCall streams", CONNECTION],
     settings.SinkSettings: ["`[sinks.NAME]`"],
     settings.WebhookSettings: ["`[webhooks.NAME]`", CONNECTION],
@@ -34,19 +33,17 @@ HEADINGS = {
 
 def documented(heading):
     section = PAGE.partition(f"# {heading}\n")[2].partition("\n#")[0]
-    return dict(re.findall(r"(?m)^\| `(\w+)` \| (.+?) \|", section))
+    return re.findall(r"(?m)^- `(\w+)`", section)
 
 
-def default_of(name, field):
-    if field.is_required():
-        return "the stream's name" if name == "consumer_id" else "required"
-    return "none" if field.default is None else f"`{json.dumps(field.default)}`"
+def test_the_generated_lists_are_current():
+    assert manual.regenerated(PAGE) == PAGE, "run `make docs`"
 
 
 @pytest.mark.parametrize("section", HEADINGS)
-def test_every_setting_is_listed_with_its_default(section):
-    listed = {name: default for heading in HEADINGS[section] for name, default in documented(heading).items()}
-    assert listed == {field.alias or name: default_of(name, field) for name, field in section.model_fields.items()}
+def test_every_setting_is_described(section):
+    listed = {name for heading in HEADINGS[section] for name in documented(heading)}
+    assert {field.alias or name for name, field in section.model_fields.items()} <= listed
 
 
 def test_every_section_has_a_heading():
@@ -59,23 +56,23 @@ def test_the_pages_example_loads(tmp_path):
     assert [(it.scope.project_id, it.scope.agent_id) for it in streams] == [("shop", "clerk"), ("shop", "porter")]
 
 
-def test_the_limits_page_gives_the_codes_figures():
-    page = (DOCS / "limits.md").read_text()
+def test_the_limits_are_the_codes_figures():
+    page = " ".join(PAGE.split())
     rows = [
         f"The config | {loading.CONFIG_BYTES_MAX >> 20} MiB",
-        f"Members of one group | {members.MEMBERS_MAX:,}",
-        f"URL file | {secrets.SECRET_BYTES_MAX >> 10} KiB",
+        f"Members of one group | {settings.MEMBERS_MAX:,}",
+        f"URL file | {files.SECRET_BYTES_MAX >> 10} KiB",
         f"{http.RESPONSE_BYTES_MAX >> 20} MiB",
         f"event stream | {sse.CHARACTERS_MAX:,} characters",
-        f"`Retry-After` | {backoff.RETRY_AFTER_SECONDS_MAX} s",
-        f"between retries | {backoff.LONGEST_SECONDS} s",
-        f"line and headers | {listener.HEAD_BYTES_MAX >> 10} KiB",
+        f"{runtime.RETRY_AFTER_SECONDS_MAX} s if `Retry-After`",
+        f"{runtime.LONGEST_SECONDS} s apart",
+        f"{listener.HEAD_BYTES_MAX >> 10} KiB of headers",
         f"{deliveries.BODY_BYTES_MAX >> 10} KiB on the receiver",
-        f"send a request | {listener.PEER_SECONDS} s",
-        f"Open connections | {listener.CONNECTIONS_MAX} on",
-        f"Idle polls | {guest.IDLE_POLLS_PER_SECOND} a second",
-        f"not yet applied | {window.PAGES_AHEAD_MAX} for",
-        f"no progress | {daemon.ONCE_PATIENCE_SECONDS} s",
-        f"after SIGTERM | {daemon.EXIT_SECONDS} s",
+        f"{listener.PEER_SECONDS} s to send",
+        f"{listener.CONNECTIONS_MAX} connections",
+        f"{guest.IDLE_POLLS_PER_SECOND} polls a second",
+        f"{settle.HELD_BYTES_MAX >> 20} MiB of unwritten",
+        f"{daemon.ONCE_PATIENCE_SECONDS} s without progress",
+        f"{daemon.EXIT_SECONDS} s of SIGTERM",
     ]
     assert [row for row in rows if row not in page] == []

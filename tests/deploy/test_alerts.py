@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from consumer.ops import runbook
+from consumer.ops.page import sections, text
 from consumer.reasons import BLOCKS, HALTS
 from tests.deploy.monitoring import SHIPPED, Monitoring, alert_rules
 from tests.deploy.support import DEPLOY, ROOT, output, replaced
@@ -32,7 +32,7 @@ def test_only_a_critical_alert_is_routed_to_the_pager(severity, receiver):
 def test_an_alert_is_documented_and_links_to_a_section_of_the_runbook(rule):
     anchor = re.fullmatch(r"`consumer runbook (.*)`, or /runbook#\1 on a worker", rule["annotations"]["runbook"])[1]
     wanted = set(HALTS | BLOCKS) if "$labels.reason" in anchor else {anchor}
-    assert wanted <= set(runbook.sections())
+    assert wanted <= set(sections(text()))
     assert f"| `{rule['alert']}` | {rule['labels']['severity']} |" in (ROOT / "docs/monitoring.md").read_text()
 
 
@@ -60,7 +60,7 @@ def test_a_restore_that_halts_fifty_streams_is_one_page_which_reconciling_resolv
         assert {alert["labels"]["stream"] for alert in page["alerts"]} == {"cache", *sources}
         assert "cache is halted: history_incompatible" in [it["annotations"]["summary"] for it in page["alerts"]]
 
-        world.run("reconcile", "--all-halted", "--apply", "--evidence", "INC-1")
+        world.run("reconcile", "--all-halted", "--allow-revived", "--apply", "--evidence", "INC-1")
         eventually(lambda: monitoring.pages[-1]["status"] == "resolved", 120, 0.5)
         assert {page["groupKey"] for page in monitoring.pages} == {page["groupKey"]}
         assert not monitoring.tickets

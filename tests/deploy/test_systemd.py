@@ -100,3 +100,16 @@ def test_the_admin_script_leaves_only_private_files_of_the_service_user():
         made = folder / "state/made"
         assert made.read_text() == "hunter2 two words, $5\n"
         assert (made.stat().st_uid, made.stat().st_gid, made.stat().st_mode & 0o777) == (*nobody[2:4], 0o600)
+
+
+@as_root
+def test_the_admin_script_passes_the_writer_s_key_on_to_the_command():
+    """The test sets the variable itself, as `sudo --preserve-env=WRITER_KEY` would."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        install(folder, "nobody", command="sh")
+        (folder / "api.key").write_text("the reader's key\n")
+        env = {"PATH": os.environ["PATH"], "WRITER_KEY": "the writer's $key"}
+        seen = output(folder / "consumer-admin", "-c", "id -un; printenv WRITER_KEY QILBEE_API_KEY", env=env)
+        assert seen.splitlines() == ["nobody", "the writer's $key", "the reader's key"]

@@ -41,7 +41,7 @@ def test_it_sees_loads_changes_silent_removals_and_corrections_each_with_its_rea
     lost = world.source.create()
     world.once()
     world.restore(backup)
-    world.run("reconcile", "cache", "--apply", "--evidence", "INC-1")
+    world.run("reconcile", "cache", "--allow-revived", "--apply", "--evidence", "INC-1")
     noted = set(world.rows("SELECT * FROM noted"))
     assert {row for row in noted if row[0] == "load"} == {("load", k, "put") for k in (root, deleted, rejected, child)}
     assert noted >= {
@@ -93,9 +93,12 @@ def test_a_failure_inside_a_reconcile_shows_its_traceback_and_the_same_command_f
     with world.source.unjournaled():
         world.source.create()
     use_handler(world, "raise KeyError('shelf')")
-    assert "raise KeyError(" in world.run("reconcile", "cache", "--apply", "--evidence", "INC-2", code=1).err
+    assert (
+        "raise KeyError("
+        in world.run("reconcile", "cache", "--allow-revived", "--apply", "--evidence", "INC-2", code=1).err
+    )
     use_handler(world, NOTING)
-    world.run("reconcile", "cache", "--apply", "--evidence", "INC-2")
+    world.run("reconcile", "cache", "--allow-revived", "--apply", "--evidence", "INC-2")
     assert world.rows("SELECT batch, what FROM noted") == [("correction", "put")]
 
 

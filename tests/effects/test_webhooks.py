@@ -13,7 +13,7 @@ from tests.effects.support import NEXT_SECRET, SECRET, Cache, FiveSteps, attempt
 from tests.engine.support import Gate
 from tests.support import eventually, free_port
 
-RECONCILE = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
+RECONCILE = ("reconcile", "cache", "--allow-revived", "--apply", "--evidence", "INC-1")
 
 
 @pytest.mark.both

@@ -125,7 +125,9 @@ def halts(world, reason):
 
 
 def reconcile(world, **options):
-    return world.run("reconcile", STREAM, "--apply", "--evidence", str(uuid.uuid4()), "--json", **options)
+    return world.run(
+        "reconcile", STREAM, "--allow-revived", "--apply", "--evidence", str(uuid.uuid4()), "--json", **options
+    )
 
 
 def move_checkpoint(world, sequence, evidence=None):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from consumer.net.compression import PIECE_BYTES, BadEncoding, decoded
+from consumer.net.http import PIECE_BYTES, BadEncoding, decoded
 from tests.engine.support import Traffic, following, loaded, until_idle
 from tests.engine.test_protocol import read_then_lose
 from tests.support import eventually
@@ -81,12 +81,12 @@ def test_a_wait_longer_than_the_timeout_shows_as_retrying_at_once(world):
     assert world.qilbee.count() == 1
 
 
-def hurried():
-    """Scales the worker's limits down as a request of 5 s is scaled to 0.15 s, but for the daemon's own pulse."""
-    from consumer.app import daemon
-    from consumer.sources.qilbeedb import horizon
-
-    daemon.ONCE_PATIENCE_SECONDS, daemon.PULSE_SECONDS, horizon.LATE_SECONDS = 0.5, 0.05, 0.09
+# These limits are scaled down as a request of 5 s is scaled to 0.15 s, except for the daemon's own pulse.
+HURRIED = {
+    "consumer.app.daemon.ONCE_PATIENCE_SECONDS": 0.5,
+    "consumer.app.daemon.PULSE_SECONDS": 0.05,
+    "consumer.sources.qilbeedb.positions.LATE_SECONDS": 0.09,
+}
 
 
 @pytest.mark.slow
@@ -94,7 +94,7 @@ def test_slow_progress_is_progress(world):
     world.faults.add("", delay=0.15, times=None)
     for _ in range(2):
         world.source.write(100, "mixed")
-        assert not world.once(before=hurried).logs("discarded")
+        assert not world.once(constants=HURRIED).logs("discarded")
         assert world.mirror() == world.source.visible()
 
 

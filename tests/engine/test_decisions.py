@@ -10,12 +10,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from consumer.engine.merge import DISPLACED_CHARACTERS_MAX, merge, portions
+from consumer.engine.scan import DISPLACED_CHARACTERS_MAX, merge, portions
 from consumer.errors import Halt
 from consumer.model import Record
-from consumer.sources.qilbeedb.checks import check_diagnostics, check_listing, check_page
-from consumer.sources.qilbeedb.verdict import halt_for
-from consumer.sources.qilbeedb.wire import ChangesPage, Checkpoint, Cursor, Diagnostics, Entry, Event, Position
+from consumer.sources.qilbeedb.positions import halt_for
+from consumer.sources.qilbeedb.wire import (
+    ChangesPage,
+    Checkpoint,
+    Cursor,
+    Diagnostics,
+    FeedEntry,
+    JournalChange,
+    Position,
+    check_diagnostics,
+    check_listing,
+    check_page,
+)
 
 JOURNAL, GENERATION = str(uuid.UUID(int=1)), str(uuid.UUID(int=2))
 
@@ -25,7 +35,7 @@ def cursor(sequence, history="ours"):
 
 
 def entry(sequence):
-    return Entry(cursor(sequence), Event("created", str(uuid.UUID(int=sequence)), 1, 0))
+    return FeedEntry(cursor(sequence), JournalChange("created", str(uuid.UUID(int=sequence)), 1, 0))
 
 
 @st.composite
@@ -55,7 +65,9 @@ FLAWS = {
     "another journal": lambda page, i: with_cursor(page, i, journal_id=GENERATION),
     "another generation": lambda page, i: with_cursor(page, i, generation=JOURNAL),
     "a malformed digest": lambda page, i: with_cursor(page, i, prefix_digest="a\0"),
-    "a malformed id": lambda page, i: with_entry(page, i, replace(page.changes[i], change=Event("created", "", 1, 0))),
+    "a malformed id": lambda page, i: with_entry(
+        page, i, replace(page.changes[i], change=JournalChange("created", "", 1, 0))
+    ),
     "another next_cursor": lambda page, i: replace(page, next_cursor=cursor(page.next_cursor.sequence, "theirs")),
     "no next_cursor": lambda page, i: replace(page, next_cursor=None),
     "another fence": lambda page, i: replace(page, high_watermark=cursor(page.high_watermark.sequence, "theirs")),

@@ -8,8 +8,7 @@ import pytest
 import trustme
 
 from consumer.config import load
-from consumer.sandbox import Server
-from consumer.sandbox.reply import Reply
+from consumer.sandbox import Reply, Server
 from tests.effects.support import SECRET, Hook
 from tests.engine.support import following, until_idle
 from tests.support import eventually

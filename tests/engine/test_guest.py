@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from consumer.sources.qilbeedb.budget import IDLE_POLLS_PER_SECOND
+from consumer.sources.qilbeedb.api import IDLE_POLLS_PER_SECOND
 from tests.engine.support import Traffic, following, loaded, until_polled
 from tests.support import eventually
 

@@ -62,7 +62,7 @@ def test_a_blank_destination_with_a_checkpoint_halts(world):
 
 
 def test_a_blank_destination_waits_for_a_journal(world):
-    assert "`consumer activate cache --config" in world.once(code=1).err
+    assert "`consumer activate cache --key-file writer.key --config" in world.once(code=1).err
     world.start()
     world.until_state("waiting")
     world.source.create()

@@ -168,9 +168,9 @@ def test_sigterm_as_pid_1(world):
 
 
 def break_when(flag, method, error):
-    """In the worker's process, a method that runs on a lane's thread fails as no one expects."""
+    """In the worker's process, a method that runs on an executor's thread fails as no one expects."""
     from consumer.net.http import HttpConnection
-    from consumer.store.writer import Writer
+    from consumer.store.fencing import Writer
 
     owner = {"send": HttpConnection, "write": Writer}[method]
     sound = getattr(owner, method)

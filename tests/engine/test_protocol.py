@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from consumer.sources.qilbeedb.horizon import LATE_SECONDS
+from consumer.sources.qilbeedb.positions import LATE_SECONDS
 from tests.engine.support import (
     Gate,
     Traffic,

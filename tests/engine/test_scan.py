@@ -58,7 +58,8 @@ def test_a_load_killed_at_80_percent_resumes_there_and_replays_from_its_first_ti
     ids = sorted(world.source.write(100, "creates"))
     last = killed_at_page(world, 8, "run")
     assert len(stored_ids(world)) == 80 and world.mirror() == {} and world.checkpoint() is None
-    assert world.rows("SELECT 1 FROM memories") == []
+    with pytest.raises(Exception, match="has not loaded"):
+        world.rows("SELECT 1 FROM memories")
     world.source.update(ids[0], "behind the scan")
     world.source.delete(ids[1])
     traffic = Traffic(world)
@@ -164,7 +165,7 @@ def test_another_order_of_keys_is_no_difference(world):
 
 def test_a_killed_reconcile_refuses_resume_and_is_finished_by_the_same_command(world):
     loaded(world, 50)
-    command = ("reconcile", "cache", "--apply", "--evidence", "INC-1")
+    command = ("reconcile", "cache", "--allow-revived", "--apply", "--evidence", "INC-1")
     last = killed_at_page(world, 3, *command)
     world.run("resume", "cache", code=3)
     traffic = Traffic(world)

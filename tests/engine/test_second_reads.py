@@ -1,7 +1,5 @@
 """Where the mirror could quietly converge after a hidden restore, it halts: something was lost that it had shown."""
 
-import time
-
 import pytest
 
 from tests.engine.support import Gate, Traffic, following, loaded, until_idle, until_polled
@@ -68,7 +66,7 @@ def test_two_reads_of_one_record_are_never_in_flight_together(world):
         world.source.update(record, "second")
         world.source.write(99, "creates")  # enough to fill a read, which would then go at once
     eventually(lambda: world.qilbee.count("/changes") > pages)
-    time.sleep(0.5)
+    until_polled(world)  # It polls again only once it has fetched every page.
     assert world.qilbee.count("/batch") == reads + 1
     gate.open()
     until_idle(world)
@@ -85,7 +83,9 @@ def test_a_second_read_waits_until_the_mirror_reaches_the_horizon_of_the_first(w
     world.start()
     gate.until_reached()
     eventually(lambda: "last" in world.mirror()[record])
-    time.sleep(1)
-    assert traffic.ids_read().count(record) == 1
+    fetched = traffic.to("changes")[-1].answer["page"]["next_cursor"]["sequence"]
+    eventually(lambda: world.witness()[0] == fetched)  # A second read that did not wait would be due by now.
     gate.open()
     until_idle(world)
+    last_page = traffic.to("changes")[-1]
+    assert sum(record in read.request["record_ids"] for read in traffic.to("batch") if read.at < last_page.at) == 1

@@ -6,11 +6,8 @@ from typing import NamedTuple
 import pytest
 
 from consumer.errors import Halt, Refetch
-from consumer.model import Change, Record, StoredNote, StoredRow
-from consumer.sources.qilbeedb.client import Answer, Span
-from consumer.sources.qilbeedb.reads import Call, Page
-from consumer.sources.qilbeedb.settle import settle
-from consumer.sources.qilbeedb.unsettled import Unsettled, decode
+from consumer.model import Change, Record, StoredMark, StoredNote, StoredRow
+from consumer.sources.qilbeedb.settle import Page, Read, Unsettled, decode, settle
 from consumer.sources.qilbeedb.wire import Position
 from tests.engine.test_decisions import cursor
 
@@ -37,14 +34,14 @@ def fresh(alive, revision):
 class Mirror:
     """The `Lookup` of one row."""
 
-    def __init__(self, row, note):
-        self.row, self.note = row, note
+    def __init__(self, row, note, mark=None):
+        self.row, self.note, self.mark = row, note, mark
 
     def held(self, ids):
         return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row and KEY in ids else {}
 
     def marks(self, ids):
-        return {}
+        return {KEY: StoredMark(self.mark, None)} if self.mark and KEY in ids else {}
 
     def texts(self, ids):
         return {KEY: self.row.json}
@@ -54,13 +51,12 @@ class Mirror:
 
 
 def reads(read):
-    return {} if read is NO_READ else {KEY: Call([KEY], READ_AFTER, Answer({KEY: read}, NOW, 0, Span(0, 0)))}
+    return {} if read is NO_READ else {KEY: Read(READ_AFTER, {KEY: read}, NOW)}
 
 
 def event(kind, revision, read=NO_READ):
     change = Change("e", kind, KEY, revision, 0)
-    revised = set() if kind == "created" else {KEY}
-    return Page(None, [change], {KEY: (EVENT_AT, change)}, revised, reads=reads(read), horizon=cursor(HORIZON))
+    return Page(None, [change], {KEY: (EVENT_AT, change)}, reads=reads(read), horizon=cursor(HORIZON))
 
 
 def recheck(asked_for, read):
@@ -86,7 +82,6 @@ CASES = {
     "its own event settles a read": Case(record(3), AHEAD, event("updated", 3), None),
     "an older event does not": Case(record(3), AHEAD, event("updated", 2), None, AHEAD),
     "nor does one diagnosed after the read": Case(record(2), LIVE_2, event("updated", 2), None, LIVE_2),
-    "a covering note wins over a read": Case(record(3), AHEAD, event("updated", 2, record(4)), None, AHEAD),
     "a review does not explain a null": Case(None, NULL, event("reviewed", 3), None, note(False, 3, EVENT_AT)),
     "a settled row cannot be behind a covered event": Case(record(1), None, event("updated", 2), Refetch),
     "a covered event of a row that is gone": Case(None, None, event("updated", 2), None),
@@ -95,6 +90,13 @@ CASES = {
     "so is an update": Case(record(1), None, event("updated", 2, record(2)), "put"),
     "an explained read ends an older note": Case(record(2), LIVE_2, event("updated", 3, record(3)), "put"),
     "a read ahead of its event is unsettled": Case(None, None, event("created", 1, record(2)), "put", fresh(True, 2)),
+    "a read is applied though an earlier one covers its event": Case(
+        record(3), AHEAD, event("updated", 2, record(4)), "put", fresh(True, 4)
+    ),
+    "or though the row is past its event": Case(record(3), None, event("updated", 2, record(4)), "put", fresh(True, 4)),
+    "a null for an event is unsettled though the row has expired": Case(
+        record(3, until=NOW), None, event("updated", 2, None), "expired", fresh(False, 3)
+    ),
     "a read behind its event is discarded": Case(record(1), None, event("updated", 3, record(2)), Refetch),
     "a null is unsettled": Case(record(1), None, event("reviewed", 2, None), "hidden", fresh(False, 2)),
     "so is a new record's": Case(None, None, event("created", 1, None), "hidden", fresh(False, 1)),
@@ -148,6 +150,20 @@ def test_one_row(case):
 def test_losing_a_read_that_is_not_yet_stored_is_no_halt():
     with pytest.raises(Refetch, match="went back"):
         applied(Mirror(None, None), event("created", 1, record(3)), recheck(None, record(2)))
+
+
+@pytest.mark.parametrize("page", [event("created", 1, record(1)), event("updated", 5, record(6))])
+def test_a_record_that_we_saw_deleted_is_never_put(page):
+    for mirror, before in ((Mirror(None, None, "deleted"), []), (Mirror(record(1), None), [event("deleted", 2)])):
+        with pytest.raises(Halt, match="was deleted") as raised:
+            applied(mirror, *before, page)
+        assert raised.value.needs_reconcile
+    assert applied(Mirror(None, None, "hidden"), page) == ["put"]
+    assert applied(Mirror(record(0), None, "deleted"), page) == ["put"]  # a mark counts only while there is no row
+
+
+def test_a_null_does_not_replace_the_mark_of_a_deletion():
+    assert applied(Mirror(None, None, "deleted"), event("created", 1, None)) == []
 
 
 def test_the_last_word_on_a_row_is_the_only_one_written():

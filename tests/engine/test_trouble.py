@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from consumer.base.backoff import delay
+from consumer.base.runtime import delay
 from consumer.sandbox import Qilbee, Server
 from tests.engine.support import (
     Traffic,
@@ -15,6 +15,7 @@ from tests.engine.support import (
     loaded,
     move_checkpoint,
     reconcile,
+    stored_ids,
     until_idle,
 )
 from tests.support import eventually
@@ -141,12 +142,13 @@ def test_the_key_of_another_tenant_or_subject_blocks_and_does_not_pass_for_a_res
 )
 def test_a_copied_mirror_with_another_binding_blocks_and_shows_both(world, change):
     loaded(world)
-    before = world.progress(), world.mirror(), world.qilbee.count()
+    before = world.progress(), stored_ids(world), world.qilbee.count()
     world.stream.update(change)
     ours, _, theirs = world.once(code=4).logs("blocked")[0]["message"].partition("The config now says")
     assert "binding_changed" in ours and "staging" not in ours and "staging" in theirs
     reconcile(world, code=4)
-    assert (world.progress(), world.mirror(), world.qilbee.count()) == before
+    assert world.progress()["block"]["reason"] == "binding_changed"
+    assert ({**world.progress(), "block": None}, stored_ids(world), world.qilbee.count()) == before
 
 
 def test_the_url_is_no_part_of_the_binding(world):

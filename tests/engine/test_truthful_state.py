@@ -2,7 +2,6 @@
 
 import re
 import time
-from functools import partial
 
 import psycopg
 import pytest
@@ -10,15 +9,8 @@ import pytest
 from tests.engine.support import Gate, following, loaded, set_skew
 from tests.support import eventually
 
-hasty = partial(
-    exec,
-    "from consumer.app import stalls; from consumer.engine import leases;"
-    "leases.HEARTBEAT_SECONDS = 0.5; stalls.WRITE_SECONDS = 2",
-)
-impatient = partial(
-    exec,
-    "from consumer.store.postgres import database; database.LOCK_LIMIT = database.LOCK_LIMIT.replace('10s', '100ms')",
-)
+HASTY = {"consumer.engine.leases.HEARTBEAT_SECONDS": 0.5, "consumer.app.fleet.WRITE_SECONDS": 2}
+IMPATIENT = {"consumer.store.postgres.database.LOCK_LIMIT": "SET LOCAL lock_timeout = '100ms'"}
 HANGS = """
 import os, time
 def apply(batch, db):
@@ -37,21 +29,21 @@ def until_status(world, state):
 
 
 @pytest.mark.slow
-def test_none_of_201_streams_is_following_five_seconds_after_a_frozen_source_times_out(world):
+def test_none_of_201_streams_is_following_ten_seconds_after_its_source_froze(world):
     for number in range(200):
         world.qilbee.partition(agent_id=f"agent{number}").activate()
         world.add_stream(f"stream{number}", f"agent{number}")
     for stream in world.config["streams"].values():
-        stream.update(timeout_seconds=3, poll_seconds=1)
+        stream.update(poll_seconds=1)
     world.source.activate()
     world.start()
     eventually(lambda: count(world, "following") == 201, 60)
     world.faults.add("", before=(gate := Gate()), times=None)
-    time.sleep(3 + 5)
+    time.sleep(10)
     assert count(world, "retrying") == 201
     statuses = world.run("status", "--json").json()["streams"]
     assert {(it["state"], it["pending_positions"], it["lag_seconds"]) for it in statuses} == {("retrying", None, None)}
-    assert all("no answer in time" in it["message"] for it in statuses)
+    assert all("stopped answering" in it["message"] for it in statuses)
     world.faults.clear()
     gate.open()
     eventually(lambda: count(world, "following") == 201, 60)
@@ -59,7 +51,7 @@ def test_none_of_201_streams_is_following_five_seconds_after_a_frozen_source_tim
 
 def test_a_locked_mirror_is_named_though_the_stream_is_idle(world):
     loaded(world)
-    following(world, before=hasty)
+    following(world, constants=HASTY)
     with world.destination.write_lock():
         eventually(lambda: count(world, "retrying"))
         assert "holds a lock on the mirror" in world.get("/")[1]
@@ -72,7 +64,7 @@ def test_a_locked_mirror_is_named_though_the_stream_is_idle(world):
 
 def test_what_a_killed_worker_said_of_a_locked_mirror_lapses(world):
     loaded(world)
-    daemon = following(world, before=hasty)
+    daemon = following(world, constants=HASTY)
     with world.destination.write_lock():
         until_status(world, "retrying")
         daemon.kill()
@@ -94,7 +86,7 @@ def test_status_names_a_lock_on_the_table_and_does_not_wait_for_ever(world):
         status = status_later()
         assert status["state"] == "retrying" and f"Process {other.info.backend_pid} " in status["message"]
         other.execute(f"LOCK TABLE {world.destination.schema}.witness_schema")
-        assert "holds a lock on the mirror" in world.run("status", code=1, before=impatient).err
+        assert "holds a lock on the mirror" in world.run("status", code=1, constants=IMPATIENT).err
 
 
 @pytest.mark.both
@@ -104,7 +96,7 @@ def test_a_hung_handler_is_named_with_the_streams_that_it_holds_up(world):
     world.add_stream("other", "porter")
     world.qilbee.partition(agent_id="porter").create()
     loaded(world)
-    daemon = following(world, before=hasty)
+    daemon = following(world, constants=HASTY)
     (world.folder / "hang").touch()
     world.source.create()
     held_up = {"cache", "other"} if world.destination.kind == "sqlite" else {"cache"}  # SQLite has one writer

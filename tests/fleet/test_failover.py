@@ -131,7 +131,7 @@ def test_a_halt_shows_on_every_replica_until_one_reconcile_clears_it(world):
     world.restore(backup)
     for daemon in daemons:
         until_shown(world, daemon, "halted")
-    world.run("reconcile", STREAM, "--apply", "--evidence", "drill")
+    world.run("reconcile", STREAM, "--allow-revived", "--apply", "--evidence", "drill")
     world.source.write(5, "creates")
     world.until_in_step()
     eventually(lambda: sorted(states(world, daemon)[STREAM] for daemon in daemons) == ["following", "standby"])

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from consumer.errors import Fenced
-from consumer.store import claims, open_database, streams
+from consumer.store import fencing, open_database, streams
 from consumer.store.streams import Report
 
 pytestmark = pytest.mark.both
@@ -25,7 +25,7 @@ def stored(database):
 
 
 def claim(database, row, owner, now_millis, *, break_lock=False):
-    return claims.claim(database, [claims.Claim(row, owner, break_lock)], now_millis).get(owner)
+    return fencing.claim(database, [fencing.Claim(row, owner, break_lock)], now_millis).get(owner)
 
 
 def test_a_replaced_writer_can_neither_write_nor_beat_nor_release(database):
@@ -38,7 +38,7 @@ def test_a_replaced_writer_can_neither_write_nor_beat_nor_release(database):
         old.reread(3)
     with database.write() as sql:
         streams.heartbeats(sql, {(old.id, old.owner): Report("following")}, 3)
-    claims.release(database, [(old, Report())], 3)
+    fencing.release(database, [(old, Report())], 3)
     assert stored(database) == before
 
 

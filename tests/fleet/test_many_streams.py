@@ -91,7 +91,7 @@ def test_five_hundred_streams_fail_over_and_their_status_stays_readable(world):
     assert len(world.run("status", "--json", code=4).json()["streams"]) == 500
 
     standby = replica(world)
-    until_shown(world, standby, "standby")
+    until_shown(world, standby, "standby", max(sources))
     writer.kill()
     for source in sources.values():
         source.write(1, "creates")

@@ -68,7 +68,7 @@ def test_a_page_reads_only_its_own_rows(destination, statistics, rows):
             "due": lambda records: records.due(2**64 - 1, 0, PAGE),
             "between": lambda records: records.between(key(10), key(10 + PAGE)),
             "after": lambda records: derived.after(records, key(10)),
-            "judge": lambda records: derived.judge(records, ids),
+            "judge": lambda records: derived.check(records, ids),
             "dependents": lambda records: list(derived.dependents(records, ids)),
             "note": lambda records: records.annotate(Step(notes=dict.fromkeys(ids, Note(1, "[]")))),
             "remove": lambda records: records.remove(ids),

@@ -175,3 +175,15 @@ def test_tables_that_a_restore_has_yet_to_fill_are_waited_for(world):
     admin(f"INSERT INTO {schema}.witness_schema TABLE {schema}.saved")
     world.source.write(5, "creates")
     world.until_in_step()
+
+
+@on_postgres
+def test_the_planners_statistics_hold_no_part_of_a_record(world):
+    world.source.write(20)
+    world.run("run", "--once")
+    world.destination.rows("ANALYZE witness_records")
+    sampled = "SELECT attname FROM pg_stats WHERE schemaname = current_schema() AND tablename = ?"
+    columns = {name for (name,) in world.destination.rows(sampled, ["witness_records"])}
+    assert "record_id" in columns
+    assert not columns & {"record", "text", "more_text", "search_text", "tags", "metadata"}
+    assert not world.destination.rows(sampled, ["witness_search"])

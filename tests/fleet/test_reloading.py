@@ -109,7 +109,7 @@ def test_a_stream_that_is_dropped_beside_a_daemon_stays_dropped(world):
     daemon = following(world)
     world.run("drop", name, "--yes")
     until_shown(world, daemon, "stopped", name)
-    eventually(lambda: "Remove it from the config" in daemon.err)
+    eventually(lambda: "remove it from the config" in daemon.err)
     source.write(5)
     world.source.write(5)
     world.until_in_step()

@@ -39,27 +39,30 @@ def test_each_command_of_a_repair_names_the_next(world):
     sources = loaded(world)
     lose_writes(world, [sources[member(0)], sources[member(1)]])
     plan = next_command(world.run("diagnose", ALL, code=3), 3)
-    for command in ("status", "verify", "resume", "put-back"):
-        assert next_command(world.run(command, ALL, code=3), 3) == plan
+    assert shlex.split(re.findall("`consumer ([^`]+)`", world.run("status", ALL, code=3).out)[0]) == plan
+    assert next_command(world.run("verify", ALL, code=3), 3) == plan
+    for command in ("resume", "put-back"):  # the third stream's row would be all zero
+        assert next_command(done := world.run(command, ALL, code=3), 2) == plan
+        assert member(2) not in done.out and "Not listed: 1 " in done.out
     applying = next_command(world.run(*plan), 2)
     putting_back = next_command(world.run(*applying), 2)
     assert sources[member(2)].recoveries(member(2)) == []
-    assert next_command(world.run("history", ALL), 3) == putting_back
+    assert next_command(world.run("history", ALL), 2) == putting_back
     found = streams(world, "history", ALL, "--export", "lost.jsonl")
     assert [it["exported"] for it in found.values()] == [2, 2, 0]
     rows = map(json.loads, (world.folder / "lost.jsonl").read_text().splitlines())
     assert [it["scope"] for it in rows] == [sources[member(number)].scope for number in (0, 0, 1, 1)]
-    assert "4 creates" in world.run(*next_command(world.run(*putting_back), 3)).out
+    assert "4 creates" in world.run(*next_command(world.run(*putting_back), 2)).out
     world.once()
     assert [it["compared"] for it in streams(world, "verify", ALL).values()] == [5, 5, 3]
-    assert [it["pruned"] for it in streams(world, "history", ALL, "--prune").values()] == [2, 2, 0]
+    assert [it["pruned"] for it in streams(world, "history", ALL, "--prune", "--yes").values()] == [2, 2, 0]
 
 
 def test_commands_pass_over_a_member_that_nobody_has_written_to(world):
     world.config["sinks"] = {"file": {"sink": "tests.sinks.support:FileSink"}}
     [source] = loaded(world, 1).values()
     lose_writes(world, [source])
-    world.run("reconcile", ALL, "--all-halted", "--apply", "--evidence", "INC-1")
+    world.run("reconcile", ALL, "--all-halted", "--allow-revived", "--apply", "--evidence", "INC-1")
     world.use_key(world.qilbee.issue_key(grants=[source.scope, source.scope | {"agent_id": "clerk-new"}]))
     assert world.once(code=1).logs("waiting")
     done = streams(world, "put-back", ALL, "--apply", "--key-file", "writer.key")

@@ -2,16 +2,15 @@
 
 import contextlib
 import tomllib
-from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
-from consumer.app import fleet, members
+from consumer.app import discovery, load
 from consumer.config import values
-from consumer.config.members import name_for
+from consumer.config.settings import name_for
 from consumer.reader import Mirror
 from tests.effects.support import COPYING, Hook, copied, use_handler
 from tests.fleet.support import reload, replica, states, until_shown
@@ -81,7 +80,7 @@ def test_the_worker_takes_members_from_its_keys_grants(world):
     world.use_key(world.qilbee.issue_key(grants=[sources[member(0)].scope, agent(world, "porter").scope]))
     world.once()
     assert world.mirror(member(0)) == sources[member(0)].visible()
-    daemon = world.start(before=partial(set_constant, fleet.__name__, "GRANTS_SECONDS", 0.2))
+    daemon = world.start(constants={f"{discovery.__name__}.GRANTS_SECONDS": 0.2})
     world.until_state("following", stream=member(0))
     world.use_key(world.qilbee.issue_key(grants=[it.scope for it in sources.values()]))
     world.until_state("following", stream=member(1))
@@ -89,8 +88,16 @@ def test_the_worker_takes_members_from_its_keys_grants(world):
     assert [it["stream"] for it in daemon.logs("following")] == list(sources)  # the first was not restarted
 
 
-def set_constant(module, name, value):
-    setattr(__import__(module, fromlist=[name]), name, value)
+def test_a_first_group_and_a_first_webhook_can_come_with_a_reload(world):
+    daemon = world.start()
+    world.source.create()
+    world.until_state("following")
+    [source] = grouped(world, 1).values()
+    world.use_key(world.qilbee.issue_key(grants=[source.scope]))
+    with contextlib.closing(Hook(world, streams=["support.*"])) as hook:
+        world.save()
+        reload(world, daemon)
+        eventually(lambda: hook.equals(source, member(0)))
 
 
 def test_a_key_that_is_not_the_groups_finds_nothing_and_fails_a_single_run(world):
@@ -165,8 +172,8 @@ def test_bad_input_to_discover_changes_nothing(world):
     assert "another tenant" in world.run("discover", "--key-file", "other.key", code=2).err
     assert "--key-file" in world.run("discover", code=2).err
     assert "No dropped member" in world.run("discover", "--again", "support.*", code=2).err
-    two = partial(set_constant, members.__name__, "MEMBERS_MAX", 2)
-    assert "3 members, and the limit is 2" in world.run(*DISCOVER, code=2, before=two).err
+    two = {f"{discovery.__name__}.MEMBERS_MAX": 2}
+    assert "3 members, and the limit is 2" in world.run(*DISCOVER, code=2, constants=two).err
     world.config["groups"]["far"] = world.config["groups"]["support"] | {"url": world.server.url + "/far"}
     assert "--group" in world.run(*DISCOVER, code=2).err
     assert not world.destination.exists()
@@ -193,7 +200,7 @@ def test_a_group_takes_defaults_and_the_environment(world, monkeypatch):
     world.config["defaults"] = {"qilbeedb": {"timeout_seconds": 7, "scope": {"project_id": "depot"}}}
     monkeypatch.setenv("CONSUMER_GROUPS__SUPPORT__PAGE_SIZE", "9")
     monkeypatch.setenv("CONSUMER_GROUPS__SUPPORT__SCOPES__AGENT_ID", "*")
-    stream = members.load(world.save()).stream(member(0))
+    stream = load(world.save()).stream(member(0))
     assert (stream.timeout_seconds, stream.page_size, stream.scope.project_id) == (7, 9, "shop")
 
 

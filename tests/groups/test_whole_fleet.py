@@ -36,7 +36,7 @@ def test_forty_agents_and_one_more_survive_a_restore_and_a_move(world, mover):  
     written = texts(world)
     world.restore(backup)
     eventually(lambda: states(world) == {"halted": 41}, 60, 0.1)
-    world.run("reconcile", ALL, "--apply", "--evidence", "INC-1")
+    world.run("reconcile", ALL, "--allow-revived", "--apply", "--evidence", "INC-1")
     assert "41 creates, 41 updates, 0 reviews, 41 deletes" in (
         world.run("put-back", ALL, "--apply", "--key-file", "writer.key").out
     )

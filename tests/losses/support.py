@@ -8,6 +8,8 @@ from tests.commands.support import APPLY
 from tests.support.world import STREAM
 
 PUT_BACK = ("put-back", STREAM, "--apply", "--key-file", "writer.key")
+REFUSED = ("reconcile", STREAM, "--apply", "--evidence", "INC-1")  # if a record is revived
+RECOVER = (*REFUSED, "--put-back", "--key-file", "writer.key")
 
 
 @contextlib.contextmanager
@@ -25,6 +27,11 @@ def lost(world):
 
 def reconcile(world, evidence="INC-1"):
     return world.run(*APPLY[:-1], evidence, "--json").json()
+
+
+def recover(world, evidence="INC-1", *options):
+    """Reconciles and puts back in one command, and returns the put-back's part of the result."""
+    return world.run(*(it.replace("INC-1", evidence) for it in RECOVER), *options, "--json").json()["put_back"]
 
 
 def kept(world):
@@ -57,5 +64,4 @@ def texts(world):
 
 
 def stored_text(world):
-    """All that is kept of lost rows, their commands included."""
-    return "".join(f"{record}{writes}" for record, writes in world.rows("SELECT record, writes FROM witness_displaced"))
+    return "".join(text for (text,) in world.rows("SELECT record FROM witness_displaced WHERE record IS NOT NULL"))

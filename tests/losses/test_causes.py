@@ -5,10 +5,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from consumer.losses import Kept
 from consumer.model import Change
-from consumer.sources.qilbeedb import causes, evidence, wire
-from consumer.sources.qilbeedb.causes import Fork, Surviving
-from consumer.sources.qilbeedb.events import Event
+from consumer.sources.qilbeedb import evidence, surviving, wire
+from consumer.sources.qilbeedb.surviving import Event, Fork, Surviving
 
 
 def cursor(sequence):
@@ -37,7 +37,7 @@ def seen(revision, listed, events):
     return Surviving(listed, events[-1] if events else None, own, now_millis=1000, first_at_millis=50)
 
 
-APPROVED = {"review": {"disposition": "approved"}}
+APPROVED = {"review": {"disposition": "approved", "evidence_ref": "ticket"}}
 DERIVED = {"derivation": {"sources": [{"record_id": "y", "revision": 1}]}}
 UPDATE, REVIEW = "u 2 15 3 aaaa", "r 3 16 3 aaaa 500"
 ROWS = {
@@ -90,32 +90,42 @@ ROWS = {
     "no evidence": (record(2), None, None, [], FORK, "unknown"),
 }
 DELETE = "d 2 15 3 aaaa 500"
-REMOVALS = {
-    "a delete": ("deleted", DELETE, record(1), [], "lost_delete"),
-    "a delete of what is hidden again": ("deleted", DELETE, None, [], "lost_delete"),
-    "a delete of a lost create": ("deleted", "d 2 16 15 aaaa 500", None, [], None),
-    "a delete, and changed since": ("deleted", DELETE, record(2), [event(15, "u", 2)], "conflict"),
-    "a delete, made again": ("deleted", DELETE, None, [event(17, "d", 2)], None),
-    "a rejection": ("hidden", "r 2 15 3 aaaa 500 3", record(1), [], "lost_review"),
-    "an update that made it expire": ("expired", UPDATE, record(1), [], "lost_update"),
-    "its source's change": ("source_changed", "c 1 3 3 aaaa", record(1), [], None),
-    "approved while halted": ("hidden", "r 2 5 3 aaaa 500 3", record(3), [event(15, "r", 3)], None),
-    "created while halted": (None, None, record(1), [event(11, "c", 1)], None),
-    "back with no mark": (None, None, record(1), [event(9, "c", 1)], "unknown"),
+ENDS = {
+    "a delete": ("deleted", DELETE, "lost_delete"),
+    "a delete that only a reconcile saw": ("reconciled", DELETE, "lost_delete"),
+    "a rejection": ("hidden", "r 2 15 3 aaaa 500 3", "lost_review"),
+    "an update that made it expire": ("expired", UPDATE, "lost_update"),
+    "the same, and then a review": ("expired", "r 3 16 3 aaaa 500 15", "lost_update"),
+    "its source's change": ("source_changed", "r 2 15 3 aaaa 500 3", None),
+    "a record that was never visible": ("hidden", "c 1 15 15 aaaa", None),
+}
+AFTER_A_DELETE = {
+    "no event": (None, "lost_delete"),
+    "its creation": (event(12, "c", 1), "lost_delete"),
+    "a shared update": (event(10, "u", 2), "lost_delete"),
+    "an update that led up to the delete": (event(12, "u", 2, at=400), "lost_delete"),
+    "a later update whose digits agree by chance": (event(12, "u", 2), "conflict"),
+    "another update, earlier by the clock": (event(12, "u", 2, "cccc", at=400), "unknown"),
 }
 
 
 @pytest.mark.parametrize("case", ROWS)
 def test_a_row(case):
     ours, known, listed, events, fork, cause = ROWS[case]
-    assert causes.of_row(ours, evidence.decode(known), seen(ours.revision, listed, events), fork) == cause
+    assert surviving.of_row(ours, evidence.decode(known), seen(ours.revision, listed, events), fork) == cause
 
 
-@pytest.mark.parametrize("case", REMOVALS)
-def test_a_removal(case):
-    reason, known, listed, events, cause = REMOVALS[case]
-    known = evidence.decode(known)
-    assert causes.of_removal(reason, known, seen(known and known.revision, listed, events), FORK) == cause
+@pytest.mark.parametrize("case", ENDS)
+def test_what_ended_a_record(case):
+    reason, known, cause = ENDS[case]
+    assert surviving.end_of(reason, evidence.decode(known)) == cause
+
+
+@pytest.mark.parametrize("case", AFTER_A_DELETE)
+def test_whether_a_lost_delete_stands(case):
+    last, cause = AFTER_A_DELETE[case]
+    end = Kept("x", "added", "lost_delete", None, 3, 500, last_event="d 3 15 3 aaaabbbb 500")
+    assert surviving.of_end(end, last, FORK.shared.sequence, [end]) == cause
 
 
 def test_evidence_remembers_a_records_birth_and_its_last_events():

@@ -8,7 +8,7 @@ from random import Random
 import msgspec
 import pytest
 
-from consumer.base.text import timestamp
+from consumer.text import timestamp
 from tests.commands.support import retry_at_once
 from tests.losses.support import (
     PUT_BACK,
@@ -51,7 +51,7 @@ def test_every_kind_of_write_comes_back_and_then_its_text_is_erased(world):
     assert counts(put_back(world)) == [0, 0, 0, 0]
     assert "derived twice" in stored_text(world)
     world.once()
-    assert set(stored_text(world).split("None")) == {""}
+    assert stored_text(world) == ""
     assert kept(world)[created]["new_record_id"] == copy["record_id"]
     source.delete(copy["record_id"])
     assert texts(world) == ["unhidden", "updated"]
@@ -68,7 +68,7 @@ def test_a_loss_of_several_portions_is_all_kept_put_back_and_erased(world):
     assert (done["changed"], done["removed"], world.mirror()) == (150, 150, world.source.visible())
     assert (counts(put_back(world)), texts(world)) == ([150, 150, 0, 0], before)
     world.once()
-    assert set(stored_text(world).split("None")) == {""}
+    assert stored_text(world) == ""
 
 
 def test_it_never_overwrites_revives_or_ends_what_came_later(world):
@@ -401,7 +401,7 @@ def test_a_copys_unanswered_review_that_the_mirror_applied_and_a_second_restore_
         world.source.derive([created], "derived")
     reconcile(world)
     backup = world.qilbee.backup()
-    world.faults.add("/reviews", drop="after", times=None)
+    world.faults.add("/reviews", drop="after", after=lambda: world.faults.add("/identity", status=500, times=None))
     world.run(*PUT_BACK, before=retry_at_once, code=1)
     world.faults.clear()
     world.once()
@@ -427,3 +427,16 @@ def test_a_hidden_record_that_is_older_than_the_journal_is_not_made_twice(world)
     reconcile(world)
     assert left_alone(put_back(world)) == {old: "unknown"}
     assert texts(world) == ["new"]
+
+
+def test_a_record_is_derived_again_only_from_sources_with_the_cited_content(world):
+    """After the restore, the same revision of the source names other content, which the server would accept."""
+    cited = world.source.create()
+    with lost(world):
+        world.source.update(cited, "lost")
+        derived = world.source.derive([cited])
+    world.source.update(cited, "later")
+    reconcile(world)
+    world.run("history", STREAM, "--prune", "--record", cited)
+    world.rows("UPDATE witness_displaced SET revision = 9 WHERE record_id = ?", [cited])
+    assert (left_alone(put_back(world)), texts(world)) == ({derived: "source_changed"}, ["later"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from consumer.base.text import timestamp
+from consumer.text import timestamp
 from tests.commands.support import APPLY, steamcall_stream
 from tests.losses.support import causes, kept, lost, put_back, reconcile, stored_text
 from tests.support.world import STREAM
@@ -31,7 +31,7 @@ def test_each_kept_row_has_its_cause_and_a_mere_change_is_not_kept(world):
     expected = {"lost_create": 1, "lost_update": 1, "lost_review": 2, "lost_delete": 2, "conflict": 1, "unknown": 0}
     assert world.run("reconcile", STREAM, "--json").json()["causes"] == expected
     said = world.run(*APPLY).out
-    assert "2 deleted records are back" in said
+    assert "revived 2 records" in said
     assert f"consumer put-back {STREAM}" in said
     history = world.run("history", STREAM, "--json").json()
     assert history["causes"] == history["events"][-1]["causes"] == expected

@@ -1,4 +1,4 @@
-"""python -m tests.migration.make OLD_CONSUMER has that executable write the fixtures in format1/. It takes minutes."""
+"""python -m tests.migration.make FORMAT OLD_CONSUMER has that executable write the fixtures of format 1 or 2."""
 
 import contextlib
 import json
@@ -12,12 +12,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.migration.story import Story
+from tests.migration.story import Format2Story, Story
 from tests.support import eventually
 from tests.support.destinations import Cluster, PostgresSchema, SqliteFile
 
-FIXTURES = Path(__file__).with_name("format1")
 SCHEMA = "old_mirror"
+WRITES = ("/commands", "/reviews")
 
 
 class Recording(Story):
@@ -27,8 +27,10 @@ class Recording(Story):
         self.qilbee.observer = self.note
 
     def note(self, method, target, body, reply):
-        if method == "POST" and "checkpoint" in target and not target.endswith("read") and reply.status == 200:
+        is_write = target.endswith(WRITES)
+        if method == "POST" and reply.status < 300 and (is_write or ("checkpoint" in target and target[-4:] != "read")):
             self.requests[-1].append([target, body.decode()])
+            self.random.step += is_write  # so that the next record gets an id of its own
 
     def old(self, *arguments, code=0, die=False, hook=None):
         """`hook` says that the webhook is not in the config, or that it is down, or down with a small outbox too."""
@@ -42,10 +44,18 @@ class Recording(Story):
         process = subprocess.Popen(
             [self.executable, *arguments], cwd=self.folder, env=os.environ | ({"DIE": "1"} if die else {})
         )
+        if die == "at its third write":  # The source makes that write, and the answer is lost.
+            self.faults.add("/commands", skip=2, after=process.kill)
+            assert process.wait() == -9
+            return
         if hook == "full":
             eventually(lambda: self.rows("SELECT 1 FROM witness_backfills WHERE records > 0"))
             process.kill()
         assert process.wait() == (-9 if hook == "full" else 9 if die else code), arguments
+
+
+class Format2Recording(Recording, Format2Story):
+    pass
 
 
 def contents(destination):
@@ -57,15 +67,16 @@ def contents(destination):
     return re.sub(rb"(?m)^(--|\\(un)?restrict|SET transaction_timeout).*\n", b"", dump)  # for any server's psql
 
 
-def make(executable, folder, destination):
-    with contextlib.closing(Recording(folder, destination, executable)) as story:
+def make(recording, executable, folder, destination):
+    with contextlib.closing(recording(folder, destination, executable)) as story:
         story.play()
         notes = {"made_at": story.made_at, "requests": story.requests, "received": story.hook.messages}
-        (FIXTURES / f"{destination.kind}.json.xz").write_bytes(lzma.compress(json.dumps(notes).encode()))
-        (FIXTURES / f"{destination.kind}.xz").write_bytes(lzma.compress(contents(destination)))
+        (story.fixtures / f"{destination.kind}.json.xz").write_bytes(lzma.compress(json.dumps(notes).encode()))
+        (story.fixtures / f"{destination.kind}.xz").write_bytes(lzma.compress(contents(destination)))
 
 
 if __name__ == "__main__":
+    recording = {"1": Recording, "2": Format2Recording}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Cluster()) as cluster:
-        make(sys.argv[1], Path(folder), SqliteFile(Path(folder)))
-        make(sys.argv[1], Path(folder), PostgresSchema(cluster))
+        make(recording, sys.argv[2], Path(folder), SqliteFile(Path(folder)))
+        make(recording, sys.argv[2], Path(folder), PostgresSchema(cluster))

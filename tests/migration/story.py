@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import json
+from pathlib import Path
 from random import Random
 
 from consumer.sandbox import Server, SteamCall
-from consumer.sandbox.steamcall.cursors import Cursors
+from consumer.sandbox.steamcall.history import Cursors
 from tests.effects.support import FiveSteps, Hook
 from tests.support import free_port
 from tests.support.world import World
@@ -41,6 +42,9 @@ class Fixed(Random):
 class Story(World):
     """A subclass says what `old` does: run the old build, or repeat what it asked of the source."""
 
+    names, fixtures = QILBEE, Path(__file__).with_name("format1")
+    seconds_per_step = 0
+
     def __init__(self, folder, destination, made_at):
         super().__init__(folder, destination)
         self.made_at, self.steam = made_at, SteamCall()
@@ -54,11 +58,11 @@ class Story(World):
         (folder / "steam.key").write_text(self.steam.key)
         (folder / "shop.py").write_text(HANDLER)
         self.config["streams"] = {}
-        for name in QILBEE:
+        for name in self.names:
             self.add_stream(name, name, handler="shop:apply")
         steam = {"url": self.steam_server.url, "api_key_file": "steam.key", "project_id": self.steam.project_id}
         self.config["streams"]["refreshes"] = {"source": "steamcall", "poll_seconds": 0.05, **steam}
-        self.sources = {name: self.qilbee.partition(agent_id=name) for name in QILBEE}
+        self.sources = {name: self.qilbee.partition(agent_id=name) for name in self.names}
         self.hook = Hook(self, rule=FiveSteps, streams=list(self.config["streams"]), message_bytes_max=16384)
 
     def old(self, *arguments, code=0, die=False, hook=None):
@@ -75,16 +79,17 @@ class Story(World):
         with contextlib.ExitStack() as stack:
             for server in (self.qilbee, self.steam):
                 stack.callback(setattr, server, "clock", server.clock)
-                server.clock = lambda: self.made_at
+                server.clock = lambda: self.made_at + self.random.step * self.seconds_per_step
             self._play()
 
+    def old_once(self, *names, **options):
+        self.old("run", "--once", *(f"--streams={name}" for name in names), **options)
+
+    def old_reconcile(self, name, **options):
+        self.old("reconcile", name, "--apply", "--evidence", "INC-1", **options)
+
     def _play(self):
-        def once(*names, **options):
-            self.old("run", "--once", *(f"--streams={name}" for name in names), **options)
-
-        def reconcile(name, **options):
-            self.old("reconcile", name, "--apply", "--evidence", "INC-1", **options)
-
+        once, reconcile = self.old_once, self.old_reconcile
         do, sources, waiting = self.do, self.sources, self.sources["waiting"]
         ids = {name: self.create(name, 230 if name in LARGE else 6) for name in QILBEE}
         for text in ODD_TEXTS:
@@ -139,3 +144,48 @@ class Story(World):
         super().close()
         self.hook.close()
         self.steam_server.stop()
+
+
+class Format2Story(Story):
+    """One restore, and a stream at each stage of the recovery from it."""
+
+    names = ("waiting", "loading", "halted", "kept", "finished", "unfinished")
+    fixtures = Path(__file__).with_name("format2")
+    seconds_per_step = 0.002
+
+    def _play(self):
+        do, sources, once, restored = self.do, self.sources, self.old_once, self.names[2:]
+        self.writer_key = do(self.qilbee.issue_key, capabilities=("memory_read", "memory_write", "memory_review"))
+        (self.folder / "writer.key").write_text(self.writer_key)
+        self.ids = ids = {name: self.create(name, 230 if name == "loading" else 6) for name in self.names}
+        for text in ODD_TEXTS:
+            do(sources["waiting"].create, text, secondary="zebra")
+        do(sources["waiting"].derive, [ids["waiting"][0]])
+        do(self.steam.finish)
+        once("waiting", "refreshes", *restored)
+
+        backup = self.qilbee.backup()
+        for name in restored:
+            lost = self.create(name, 3)
+            do(sources[name].derive, [lost[0]], f"{name} derived")
+            do(sources[name].update, ids[name][0], "lost in the restore")
+            do(sources[name].delete, ids[name][1])
+            do(sources[name].review, ids[name][2], "rejected")
+        once(*restored)
+        self.texts_before_the_restore = {name: self.texts(name) for name in restored}
+        self.restore(backup)
+        once(*restored, code=3)
+
+        for name in restored[1:]:
+            do(self.old_reconcile, name)
+        put_back = ("--apply", "--key-file", "writer.key")
+        do(self.old, "put-back", "finished", *put_back)
+        once("kept", "finished", "unfinished")
+        do(self.old, "put-back", "unfinished", *put_back, die="at its third write")
+        self.create("waiting", 3)
+        do(sources["waiting"].delete, ids["waiting"][1])
+        once("waiting", hook="down", code=1)
+        once("loading", hook="down", die=True)
+
+    def texts(self, name):
+        return sorted(json.loads(it)["payload"]["content"]["primary"] for it in self.sources[name].visible().values())

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sqlite3
-import time
 from functools import partial
 
 import psycopg
@@ -62,7 +61,7 @@ def test_every_stream_carries_on_with_no_reload_and_no_record_lost_to_an_effect(
 
     world.sources["waiting"].update(world.cited, "its derived record goes too")
     for name in ("halted", "reconciling"):
-        world.run("reconcile", name, "--apply", "--evidence", "INC-1")
+        world.run("reconcile", name, "--allow-revived", "--apply", "--evidence", "INC-1")
     world.once()
     for name, source in world.sources.items():
         assert world.mirror(name) == world.handled(name) == source.visible(), name
@@ -120,7 +119,7 @@ def test_a_kill_leaves_the_old_mirror_whole(world):
     world.run("run", "--once", before=partial(near_the_end, die), code=-signal.SIGKILL)
     assert contents(world, names) == before
     migrate(world)
-    assert world.version() == 2
+    assert world.version() == 3
     assert world.run("move", "--to", "new.db", "--yes", "--json").json()["tables_left"] == ["copied"]
 
 
@@ -131,9 +130,9 @@ def test_probes_are_answered_during_a_long_migration(world):
     daemon = world.start(before=partial(near_the_end, pause))
     eventually((world.folder / "paused").exists)
     eventually(lambda: world.get("/livez"))
-    time.sleep(1.5)
-    assert [world.get(path)[0] for path in ("/livez", "/readyz", "/metrics")] == [200, 503, 200]
+    # It first repeats its report after two seconds, which is past `stuck_seconds`.
     eventually(lambda: "search index" in daemon.logs("migrating")[-1]["message"])
+    assert [world.get(path)[0] for path in ("/livez", "/readyz", "/metrics")] == [200, 503, 200]
     (world.folder / "go").touch()
     eventually(lambda: world.get("/readyz")[0] == 200)
     assert daemon.stop().code == 0
@@ -144,6 +143,7 @@ def test_a_clash_with_a_users_table_is_refused_before_anything_changes(world):
     world.rows("CREATE TABLE changes (note text)")
     before = contents(world, ("witness_streams", "witness_outbox", "witness_schema"))
     assert "needs the name changes" in world.once(code=2).err
+    assert "needs the name changes" in " ".join(world.run("doctor", code=1).out.split())
     assert contents(world, before) == before
     world.rows("ALTER TABLE changes RENAME TO my_changes")
     migrate(world)
@@ -161,11 +161,32 @@ def test_a_users_view_of_ours_goes_on_working(world):
 @pytest.mark.both
 def test_only_the_worker_migrates_and_the_rest_say_so(world):
     assert "earlier format" in world.start("doctor").wait().out
-    for command in (["status"], ["search", "waiting", "tea"], ["reconcile", "halted", "--apply", "--evidence", "x"]):
+    for command in (
+        ["status"],
+        ["search", "waiting", "tea"],
+        ["reconcile", "halted", "--allow-revived", "--apply", "--evidence", "x"],
+    ):
         assert "consumer run --once" in world.run(*command, code=2).err
     with pytest.raises(Misconfigured, match="migrate"):
         reader(world)
     assert world.version() == 1
+
+
+def report_sqlite_writes():
+    """Runs in the worker's process, and has it create the file `writing` when it asks for SQLite's write lock."""
+
+    def connect(*arguments, real=sqlite3.connect, **options):
+        db = real(*arguments, **options)
+        db.set_trace_callback(lambda statement: statement == "BEGIN IMMEDIATE" and open("writing", "w").close())
+        return db
+
+    sqlite3.connect = connect
+
+
+def waits_for_a_lock(world):
+    if world.destination.kind == "sqlite":
+        return (world.folder / "writing").exists()
+    return world.rows("SELECT 1 FROM pg_locks WHERE NOT granted")
 
 
 @pytest.mark.both
@@ -179,8 +200,8 @@ def test_an_old_workers_open_transaction_ends_before_the_migration_begins(world)
         db = psycopg.connect(place.url, options=f"-c search_path={place.schema}")
     with contextlib.closing(db):
         db.execute("SELECT version FROM witness_schema").fetchall()
-        worker = world.start("run", "--once", "--streams=halted")
-        time.sleep(1)
+        worker = world.start("run", "--once", "--streams=halted", before=report_sqlite_writes)
+        eventually(lambda: waits_for_a_lock(world))
         db.execute("UPDATE witness_records SET kind = 'late'")
         db.commit()
     assert worker.wait().code == 3

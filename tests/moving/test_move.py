@@ -68,11 +68,15 @@ def test_a_groups_members_and_a_sinks_cursors_move_too(world, mover, cache):
     world.once()
     mover.run()
     mover.use(mover.target)
-    assert "cmdstat_hset" in cache.client.info("commandstats")
-    cache.client.config_resetstat()
+
+    def indexes():
+        """Each holds its stream's position, which any write to the sink would raise."""
+        return {key: cache.client.hgetall(key) for key in cache.client.scan_iter(_type="hash")}
+
+    before = indexes()
     world.once()
     assert groups.names(world) == sorted(sources)
-    assert "cmdstat_hset" not in cache.client.info("commandstats"), "a record was written again"
+    assert indexes() == before != {}, "a record was written again"
     with reader(mover.target) as mirror:
         assert [hit.record.record_id for hit in mirror.search("support.*", "brewed")] == [tea]
 
@@ -231,9 +235,9 @@ def test_a_target_whose_copy_was_killed_is_not_taken_for_a_new_mirror(world, mov
 
 
 def interrupt_the_copy():
-    from consumer.store.moving import copying
+    from consumer.store import moving
 
-    copying.start_afresh = lambda sql: signal.raise_signal(signal.SIGINT)
+    moving.start_afresh = lambda sql: signal.raise_signal(signal.SIGINT)
 
 
 def spoil_the_copy():

@@ -37,7 +37,8 @@ def statuses(world):
 
 def commands(html):
     """Those that the page offers to copy, each once."""
-    return list(dict.fromkeys(map(unescape, re.findall(r'<code class="command"[^>]*>(.*?)</code>', html))))
+    marked = re.findall(r'<code class="command"[^>]*>(.*?)</code>', html)
+    return list(dict.fromkeys(unescape(re.sub("</?span>", "", it)) for it in marked))
 
 
 def following(world, **options):

@@ -3,13 +3,12 @@
 import os
 import re
 import subprocess
-from html import unescape
 from pathlib import Path
 
 import pytest
 
-from consumer.base import hints
-from consumer.ops import runbook
+from consumer import text as hints
+from consumer.ops import page
 from tests.commands.support import halted
 from tests.ops.support import commands, following, lose_history, statuses
 from tests.support import eventually
@@ -53,14 +52,14 @@ def test_the_page_s_commands_and_the_hints_repair_a_halt_from_another_directory(
     assert "placeholder" in paste(repair, code=2)
     verify, export, put_back = hints_in(paste(repair.replace("REF", "INC-1")))
     assert "no drift" in paste(verify)
-    assert "Exported 10 displaced rows" in paste(export)
+    assert "Exported 10 kept rows" in paste(export)
     assert "10 creates" in paste(put_back)
 
 
 def test_several_halts_are_offered_the_bulk_repair(world, paste):
     world.add_stream("second", "clerk")
     halted(world)
-    *_, preview, procedure = hints_in(world.run("status", code=3).out)
+    preview, *_, procedure = hints_in(world.run("status", code=3).out)
     assert paste(procedure).startswith("## history_incompatible\n")
     repair = hints_in(paste(preview))[-1]
     assert "Reconciled " in paste(repair.replace("REF", "INC-1"))
@@ -106,14 +105,25 @@ def test_under_systemd_a_hint_goes_through_the_admin_script(config, monkeypatch)
 def test_every_link_of_the_page_and_of_its_runbook_leads_somewhere(world):
     following(world)
     lose_history(world)
-    [link] = eventually(lambda: re.findall(r'href="runbook(#\w+)"', world.get("/")[1]))
-    served = world.get("/runbook")[1]
+    query, link = eventually(lambda: re.findall(r'href="runbook(\?[^#]+)(#\w+)"', world.get("/")[1]))[0]
+    served = world.get(f"/runbook{query}")[1]
     anchors = {f"#{name}" for name in re.findall(r' id="([^"]+)"', served)}
-    assert {link, *re.findall(r'href="([^"]*)"', served)} <= anchors
-    assert f"consumer status --config {world.folder}" in unescape(served)
+    assert {link, *re.findall(r'href="([^"]*)"', served)} - anchors == {"./"}
+    assert f"consumer reconcile cache --config {world.folder / 'config.toml'}" in commands(served)
+
+
+def test_the_runbook_s_commands_name_the_stream_that_linked_to_it_or_a_placeholder_that_is_refused(world, paste):
+    world.add_stream("search-cache", "porter")
+    following(world)
+    for path in ("/runbook", "/runbook?stream=unknown", "/runbook?stream=%3Cb%3E%60x"):
+        offered = [it for it in commands(world.get(path)[1]) if re.match("consumer (reconcile|drop|detach) [^-]", it)]
+        assert {it.split()[2] for it in offered} == {"STREAM"}
+    for line in offered:
+        paste(line.replace("REF", "INC-1"), code=2)
+    assert "consumer drop cache" in world.run("runbook", "dropping", "--stream", "cache").out
 
 
 def test_the_runbook_command_needs_no_config_and_lists_its_sections(world):
-    assert world.run("runbook", env={"CONSUMER_CONFIG": "none"}).out.strip() == runbook.text().strip()
+    assert world.run("runbook", env={"CONSUMER_CONFIG": "none"}).out.strip() == page.text().strip()
     assert world.run("runbook", "Worker down").out.startswith("## Worker down")
     assert "outbox-stuck" in world.run("runbook", "oops", code=2).err

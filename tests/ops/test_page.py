@@ -7,11 +7,12 @@ import pytest
 
 from consumer.delivery.waiting import Queue
 from consumer.net.listener import Listener, Outgoing
-from consumer.ops import markup, page
-from consumer.ops.plot import outline
-from consumer.ops.problems import problems_of
-from consumer.ops.status import status, trouble_first
-from consumer.reasons import explain
+from consumer.ops import page
+from consumer.ops.overview import Facts, GroupStatus, Problem, overdue_erasure, overview_of
+from consumer.ops.page import outline
+from consumer.ops.status import status_of
+from consumer.reasons import advice_for
+from consumer.store.database import UnerasedText
 from consumer.store.streams import Progress, Report
 from tests.deploy.monitoring import alert_rules
 from tests.effects.support import Hook
@@ -23,46 +24,59 @@ HOSTILE = '</p><script>document.title="owned"</script><img src=x> "`rm -rf /`" `
 NOW = 1_000_000
 
 
-def stream(name, state="following", **report):
-    return status(name, "qilbeedb", Report(state, **report), Progress())
+def stream(name, state="following", kept=None, **report):
+    report = {"verified_millis": NOW * 1000} | report
+    return status_of(name, "qilbeedb", Report(state, **report), Progress(loaded=True), kept)
 
 
 def stopped_by(reason, state, name, seen):
-    return stream(name, state, reason=reason, message=explain(name, reason, seen))
+    return stream(name, state, reason=reason, seen=seen, advice=advice_for(name, reason))
 
 
 def halted(name, seen="The source lost history."):
     return stopped_by("history_incompatible", "halted", name, seen)
 
 
-def rendered(*streams, queues=(), backlogs=None, started=NOW, **worker):
-    streams, backlogs = trouble_first(streams), backlogs or {}
-    problems = problems_of(streams, queues, backlogs, NOW, started)
-    return page.render(page.View(streams, problems, backlogs, NOW, **worker))
+def rendered(*streams, queues=(), groups=(), worker=()):
+    return page.render(overview_of(streams, Facts({}, queues, groups, ()), NOW, worker), {})
 
 
-def queue(seconds_old):
-    return Queue("a", "indexer", messages=2, records=48_781, oldest_millis=(NOW - seconds_old) * 1000, failures=0)
+def queue(seconds_old, name="a", state="ready", reason="Nothing is in the way."):
+    return Queue(name, "indexer", "webhook", state, reason, None, 2, 48_781, (NOW - seconds_old) * 1000)
 
 
 def texts(html, name):
     return [unescape(re.sub("<[^>]*>", "", it)) for it in re.findall(f"<{name}\\b.*?</{name}>", html, re.DOTALL)]
 
 
+UNREACHABLE = Problem("worker", "Cannot reach the destination", "Refused.", None, "worker-down")
 SHOWN = {
     "ConsumerHalted": [(rendered(halted("a")), "halted", "lost history")],
     "ConsumerBlocked": [(rendered(stopped_by("unauthorized", "blocked", "a", "A 401.")), "blocked", "A 401.")],
-    "ConsumerWorkerNotStarted": [(rendered(destination_error="Refused."), "Cannot reach the destination", "Refused.")],
+    "ConsumerWorkerNotStarted": [(rendered(worker=[UNREACHABLE]), "Cannot reach the destination", "Refused.")],
     "ConsumerNotVerified": [
-        (rendered(stream("a", "retrying", message="A 503.")), "retrying", "A 503."),
+        (rendered(stream("a", "retrying", seen="A 503.")), "retrying", "A 503."),
         (rendered(stream("a", "standby", verified_millis=(NOW - 120) * 1000)), "not verified", "2 min"),
-        (rendered(stream("a", "starting"), started=NOW - 180), "not verified", "3 min"),
+        (rendered(stream("a", verified_millis=None)), "not verified", "never"),
     ],
     "ConsumerBacklogGrowing": [
-        (rendered(stream("a", pending=50_913), backlogs={"a": (30_000, 40_000)}), "behind", "50,913 and rising"),
+        (rendered(stream("a", pending=50_913, verified_millis=(NOW - 11) * 1000)), "behind", "the lag is unknown"),
         (rendered(stream("a", pending=1001, lag_seconds=61)), "behind", "61 s"),
     ],
     "ConsumerOutboxStuck": [(rendered(stream("a"), queues=[queue(600)]), "not delivering to indexer", "48,781")],
+    "ConsumerLostWrites": [(rendered(stream("a", kept={"lost_create": 287})), "missing lost writes", "287")],
+    "ConsumerErasureOverdue": [
+        (
+            rendered(worker=list(overdue_erasure(UnerasedText(1, "reader"), 24, NOW))),
+            "erasure is overdue",
+            "transaction",
+        )
+    ],
+    "ConsumerGroupEmpty": [(rendered(groups=[GroupStatus("support", 0, None, None)]), "follows nothing", "no member")],
+    "ConsumerDiscoveryStopped": [
+        (rendered(groups=[GroupStatus("support", 2, None, "A 502.")]), "cannot look for new members", "A 502."),
+        (rendered(groups=[GroupStatus("support", 2, "1970-01-02T00:00:00Z", None)]), "no longer looks", "1970-01-02"),
+    ],
 }
 NO_ANSWER = {"ConsumerWorkerDown", "ConsumerWorkerAbsent"}  # the script shows these, so a browser tests them
 
@@ -78,12 +92,12 @@ def test_whatever_would_raise_an_alert_is_in_the_title_the_headline_and_a_card(a
 
 def test_a_busy_stream_that_keeps_up_has_no_card():
     busy = stream("a", pending=5000, lag_seconds=1, verified_millis=NOW * 1000)
-    html = rendered(busy, queues=[queue(1)], backlogs={"a": (0, 4000)}, started=0)
+    html = rendered(busy, queues=[queue(1)])
     assert (texts(html, "h1"), texts(html, "section")) == (["The stream is following"], [])
 
 
 def test_a_long_first_load_has_no_card():
-    assert texts(rendered(stream("a", "loading"), started=0), "section") == []
+    assert texts(rendered(stream("a", "loading", verified_millis=None)), "section") == []
 
 
 def test_a_halt_holds_deliveries_on_purpose_and_hides_no_other_stream_s_problem():
@@ -97,7 +111,7 @@ def test_a_halt_shows_its_cause(world):
     eventually(lambda: "The stream is following" in world.get("/")[1])
     lose_history(world)
     html = eventually(lambda: (text := world.get("/")[1]) and "The stream is halted" in text and text)
-    assert world.status()["message"].partition(" Next:")[0] in unescape(html)
+    assert world.status()["seen"] in unescape(html)
 
 
 def test_a_dead_webhook_shows_with_its_cause_on_the_page_and_in_both_statuses_until_it_is_back(world):
@@ -118,18 +132,26 @@ def test_of_500_streams_the_halted_come_first_and_share_one_card():
     html = rendered(*(stream(f"a{n}") for n in range(450)), *(halted(f"z{n}") for n in range(50)))
     assert "50 of 500 streams are halted" in html
     assert html.count("<section") == 1
-    assert "consumer reconcile --all-halted" in commands(html)
+    assert commands(html)[0] == "consumer reconcile --all-halted"
     assert re.findall(r'data-words="\w+ (\w+)', html) == ["halted"] * 50 + ["following"] * 450
 
 
-def test_halts_for_different_reasons_are_offered_the_bulk_repair_too():
-    html = rendered(halted("a"), stopped_by("drift_found", "halted", "b", "It differs."))
-    assert "consumer reconcile --all-halted" in commands(html)
+@pytest.mark.parametrize(("reason", "state"), [("dropping", "halted"), ("handler_missing", "blocked")])
+def test_no_glob_is_offered_where_its_command_would_harm_a_healthy_stream(reason, state):
+    html = rendered(stream("healthy"), *(stopped_by(reason, state, name, "It stopped.") for name in "ab"))
+    assert commands(html) and not [it for it in commands(html) if "*" in it]
+
+
+def test_a_webhook_that_fails_for_many_streams_is_one_line_with_its_total_and_its_oldest_wait():
+    queues = [queue(60 * number, f"s{number}", "retrying", "It answered 502.") for number in range(1, 41)]
+    [card] = texts(rendered(*(stream(it.stream) for it in queues), queues=queues), "section")
+    assert card.count("502") == 1
+    assert "It answered 502. Records waiting: 1,951,240. The oldest message has waited 40 min." in card
 
 
 def test_a_card_gives_each_cause_with_its_own_streams():
     causes = {"a": "A 503.", "b": "No route.", "c": "A 503.", "d": "Locked.", "e": "Timed out."}
-    [card] = texts(rendered(*(stream(name, "retrying", message=it) for name, it in causes.items())), "section")
+    [card] = texts(rendered(*(stream(name, "retrying", seen=it) for name, it in causes.items())), "section")
     assert all(line in card for line in ("a, c: A 503.", "b: No route.", "d: Locked.", "e: Timed out."))
 
 
@@ -139,64 +161,85 @@ def test_healthy_rows_keep_their_places_whatever_their_backlogs():
 
 
 def test_coverage_gaps_and_the_seven_day_limit_are_shown():
-    html = rendered(status("inventory", "steamcall", Report("following"), Progress(gaps=2)))
+    html = rendered(status_of("inventory", "steamcall", Report("following"), Progress(gaps=2)))
     assert "2 coverage gaps" in html
     assert "seven days" in html
 
 
 def test_a_message_is_never_offered_as_a_command():
-    offered = commands(rendered(halted("a", HOSTILE), stream("b", "retrying", message=HOSTILE)))
-    assert set(offered) == {"consumer diagnose a", "consumer reconcile a"}
+    offered = commands(rendered(halted("a", HOSTILE), stream("b", "retrying", seen=HOSTILE)))
+    assert set(offered) == {"consumer diagnose a", "consumer reconcile a", "consumer doctor"}
 
 
 def test_the_plot_is_broken_where_the_backlog_was_unknown():
     assert outline((0, 0, 10, None, 5), scale=10) == "M112 18h2L116 0h0M120 9h0"
 
 
-VISITOR = """<iframe src="page" width="390" height="800"></iframe><pre></pre><script>
+VISITOR = """<iframe src="page" width="WIDTH" height="800"></iframe><pre></pre><script>
 const frame = document.querySelector("iframe"), seen = {};
 const until = async (condition) => { while (!condition()) await new Promise((go) => setTimeout(go, 100)); };
+const find = (selector) => frame.contentDocument.querySelector(selector);
+const width = (selector) => find(selector).getBoundingClientRect().width;
+const fits = (selector) => [...frame.contentDocument.querySelectorAll(selector)].every(
+  (it) => it.getBoundingClientRect().right <= WIDTH && it.scrollWidth <= it.clientWidth + 1);
+const copy = (command) => {
+  let copied;
+  frame.contentDocument.execCommand = () => (copied = frame.contentDocument.getSelection().toString());
+  command.focus();
+  frame.contentDocument.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
+  return copied;
+};
+const filter = (text) => { find("input").value = text; find("input").dispatchEvent(new Event("input")); };
+
 frame.onload = async () => {
-  const page = frame.contentDocument, find = (selector) => page.querySelector(selector);
+  const page = frame.contentDocument;
   frame.contentWindow.focus();
   page.getSelection().selectAllChildren(find("tbody th"));
   await until(() => page.title.includes("halted"));
   seen.state = find("tbody .badge").textContent;
   seen.selected = page.getSelection().toString();
   seen.injected = find("img, #problems script") !== null;
-  seen.backlog_in_view = find("tbody td:nth-child(3)").getBoundingClientRect().right <= find(".sheet").clientWidth + 10;
-  seen.page_fits = page.documentElement.scrollWidth <= 390;
+  seen.page_fits = fits("html, .sheet, section, td, .command");
+  seen.copied = copy(find(".command"));
 
-  const command = find(".command");
-  page.execCommand = () => (seen.copied = page.getSelection().toString());
-  command.focus();
-  page.activeElement.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter", bubbles: true }));
-  seen.in_tab_order = command.tabIndex === 0;
-
-  seen.hidden_at_first = find("#none").hidden;
-  find("input").value = "nothing";
-  find("input").dispatchEvent(new Event("input"));
+  seen.hidden_at_first = [find("#none"), find(".detail")].every((it) => !it.checkVisibility());
+  filter("europe");
+  seen.streams_shown = [...page.querySelectorAll("tbody")].filter((it) => it.checkVisibility()).length;
+  seen.details_take_the_width = width(".detail td") > 0.9 * width(".sheet") && fits("html, .sheet, .command");
+  filter("nothing");
   seen.no_match = find("#none").checkVisibility();
 
   await until(() => !find("#silence").hidden);
   seen.title = page.title;
-  document.querySelector("pre").textContent = JSON.stringify(seen);
+
+  frame.onload = () => {
+    const section = find(frame.contentWindow.location.hash);
+    seen.runbook_fits = fits("html, table, .script, .command");
+    seen.runbook_copied = copy(section.querySelector(".script .command"));
+    seen.contents = find("#contents").children.length === frame.contentDocument.querySelectorAll("article h2").length;
+    seen.way_back = find("nav a").pathname === "/" && find("nav").getBoundingClientRect().top >= 0;
+    document.querySelector("pre").textContent = JSON.stringify(seen);
+  };
+  find("section a").click();
 };
 </script>"""
 
 
-def test_on_a_phone_it_shows_a_halt_through_a_selection_takes_the_keyboard_and_says_when_the_worker_is_gone():
+@pytest.mark.parametrize("width", [320, 1280])
+def test_in_a_browser_the_page_and_the_runbook_fit_refresh_copy_and_say_when_the_worker_is_gone(width):
     name, asked, port = "search-cache-europe-west", set(), free_port()
-    other = stream("second", pending=50_913)
+    other = stream("second", pending=50_913, lag_seconds=1)
     pages = [rendered(stream(name), other), rendered(halted(name, HOSTILE), other)]
 
     def answer(request):
         asked.add(request.path)
         if request.path == "/":
-            return Outgoing(200, VISITOR.encode(), "text/html")
-        if request.path != "/page" or not pages:
+            return Outgoing(200, VISITOR.replace("WIDTH", str(width)).encode(), "text/html")
+        if request.path == "/runbook":
+            pages.append(page.render_runbook(request.query.removeprefix("stream=")))
+        elif request.path != "/page" or not pages:
             return Outgoing(502)
-        return Outgoing(200, pages.pop(0).encode(), "text/html; charset=utf-8", markup.HEADERS)
+        return Outgoing(200, pages.pop(0).encode(), "text/html; charset=utf-8", page.HEADERS)
 
     with contextlib.closing(Listener(f"127.0.0.1:{port}", answer, what="the page")) as listener:
         listener.start()
@@ -205,12 +248,16 @@ def test_on_a_phone_it_shows_a_halt_through_a_selection_takes_the_keyboard_and_s
         "state": "halted",
         "selected": name,
         "injected": False,
-        "backlog_in_view": True,
         "page_fits": True,
         "copied": f"consumer diagnose {name}",
-        "in_tab_order": True,
         "hidden_at_first": True,
+        "streams_shown": 1,
+        "details_take_the_width": True,
         "no_match": True,
         "title": "The worker is not answering \N{MIDDLE DOT} witness-consumer",
+        "runbook_fits": True,
+        "runbook_copied": f"consumer diagnose {name}",
+        "contents": True,
+        "way_back": True,
     }
-    assert asked <= {"/", "/page", "/favicon.ico"}
+    assert asked <= {"/", "/page", "/runbook", "/favicon.ico"}

@@ -10,12 +10,10 @@ from pathlib import Path
 import pytest
 
 from consumer.config.settings import Ops
-from consumer.delivery.waiting import Queue
-from consumer.engine.live import LiveStatus
 from consumer.net.listener import Outgoing
-from consumer.ops import metrics
-from consumer.ops.service import Cached
-from consumer.store.streams import Progress
+from consumer.ops.monitor import HELP, Cached, stream_figures
+from consumer.ops.status import status_of
+from consumer.store.streams import Progress, Report
 from tests.ops.support import exchange, figure, following, hanging_handler, lose_history, scrape, statuses
 from tests.support import eventually, free_port, tool
 
@@ -46,7 +44,7 @@ def test_a_halt_shows_from_the_first_scrape_after_a_restart_with_no_backlog_and_
     assert first["consumer_halted", "history_incompatible"] == 1
     assert not {"consumer_pending_positions", "consumer_lag_seconds"} & {name for name, _ in first}
     assert world.get("/livez") == world.get("/readyz") == (200, "ok\n")
-    assert statuses(world) == world.run("status", "--json", code=3).json()["streams"]
+    eventually(lambda: statuses(world) == world.run("status", "--json", code=3).json()["streams"])
 
 
 def test_out_of_touch_the_backlog_is_absent_and_the_errors_are_counted(world):
@@ -154,32 +152,26 @@ def test_promtool_accepts_the_metrics(world):
 
 
 def test_a_source_with_finite_history_shows_its_gaps_and_its_window():
-    live = LiveStatus("inventory", "steamcall", state="following", progress=Progress(gaps=2))
-    shown = {name: value for name, _, value in metrics.stream_figures(live) if value is not None}
+    status = status_of("inventory", "steamcall", Report("following"), Progress(gaps=2))
+    shown = {name: value for name, _, value in stream_figures(status) if value is not None}
     assert (shown["coverage_gaps"], shown["history_window_seconds"]) == (2, 604_800)
     assert "pending_positions" not in shown
 
 
-def test_a_queue_shows_its_depth_age_and_failures():
-    queue = Queue("cache", "indexer", messages=2, records=300, oldest_millis=40_000, failures=4)
-    shown = {name: value for name, _, value in metrics.queue_figures(queue, now=100)}
-    assert shown == {"outbox_records": 300, "outbox_oldest_age_seconds": 60, "webhook_failures_total": 4}
-
-
 def test_a_costly_answer_is_shared_for_a_while_and_then_made_anew():
-    def make():
+    def make(request):
         until = time.thread_time() + 0.1
         while time.thread_time() < until:
             pass
         return Outgoing(200)
 
     answer = Cached(make)
-    first = answer()
-    assert answer() is first
-    eventually(lambda: answer() is not first)
+    first = answer(None)
+    assert answer(None) is first
+    eventually(lambda: answer(None) is not first)
 
 
 def test_each_metric_is_documented_once():
     manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     documented = re.findall(r"^\| `consumer_(\w+)`", manual, re.MULTILINE)
-    assert sorted(documented) == sorted([*metrics.HELP, "request_duration_seconds", "request_errors_total"])
+    assert sorted(documented) == sorted([*HELP, "request_duration_seconds", "request_errors_total"])

@@ -15,7 +15,7 @@ CREATE TABLE counted (stream, event_id, kind, record_id, times, PRIMARY KEY (str
 CREATE TABLE oracle_scanned (stream PRIMARY KEY, witness);
 CREATE TABLE oracle_unhandled (event_id PRIMARY KEY);
 CREATE TABLE oracle_deleted (record_id PRIMARY KEY);
-CREATE TABLE oracle_displaced (stream, record_id, record);
+CREATE TABLE oracle_displaced (stream, record_id, record, was_kept);
 """
 
 

@@ -24,7 +24,7 @@ def apply(batch, db):
 
 
 class Receiver:
-    """Follows docs/webhooks.md. Without `witness`, it keeps the older rule: ignore what is not above the last."""
+    """Follows docs/delivery.md. Without `witness`, it keeps the older rule: ignore what is not above the last."""
 
     def __init__(self, witness):
         self.witness, self.last = witness, 0

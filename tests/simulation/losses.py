@@ -57,11 +57,13 @@ class Losses:
     def must_keep(self, text):
         record, histories = json.loads(text), self._histories()
         needless = (has_version(store, record) or is_deleted(store, record["record_id"]) for store in histories)
-        return not (self.hidden_restore or any(needless))
+        expiry = record["payload"].get("valid_until_millis")
+        has_expired = expiry is not None and expiry <= self._world.qilbee.now_millis()  # its end is kept, not its text
+        return not (self.hidden_restore or has_expired or any(needless))
 
     def check_cause(self, record_id, cause, text):
         store, *others = self._histories()
-        untold = cause == "lost_create" and record_id in self._older_than_journal  # see docs/restores.md
+        untold = cause == "lost_create" and record_id in self._older_than_journal  # see docs/runbook.md
         if cause != "unknown" and not (others or untold or self.hidden_restore):
             assert (cause == "lost_create") != (record_id in store.records), f"{record_id} is no {cause}"
             assert not (text and has_version(store, json.loads(text))), f"{record_id} is a {cause}, yet it survived"

@@ -1,4 +1,4 @@
-"""What replaces the real runtime: lanes whose every delay comes from the seed."""
+"""What replaces the real runtime: executors whose every delay comes from the seed."""
 
 from collections import deque
 from random import Random
@@ -9,7 +9,7 @@ START = 1_800_000_000.0
 
 
 class WouldBlock(Exception):
-    """A job that has nothing to return yet. Its lane tries it again."""
+    """A job that has nothing to return yet. Its executor tries it again."""
 
 
 class Machine:
@@ -28,7 +28,7 @@ class Machine:
         return START + self.world.loop.time() + self.world.our_skew + self.skew
 
     def executor(self, name, width, watched=True):
-        if name == "files":
+        if name.startswith("files"):
             return Immediate()
         return self._executors.get(name) or self._executors.setdefault(name, Executor(self, width))
 
@@ -67,6 +67,10 @@ class Executor:
         self._waiting.append((job, future))
         self._start()
         return future
+
+    def linger(self, ready, seconds):
+        """No time passes inside a job, so it goes on with whatever is ready already."""
+        return not self._waiting
 
     def _start(self):
         while self._free and self._waiting:

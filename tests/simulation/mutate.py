@@ -28,16 +28,22 @@ def all_tests():
 
 
 def tests_of(rule):
-    part = MUTATIONS[rule][3]
+    part = MUTATIONS[rule][2]
     return [test.removesuffix("(") for test in all_tests() if part and part in test]
 
 
+@functools.cache
+def sources(root):
+    return {path: path.read_text() for path in (root / "consumer").rglob("*.py") if "sandbox" not in path.parts}
+
+
 def mutant(rule, root=ROOT):
-    """The file's path, and its text with the rule broken."""
-    name, old, new, _ = MUTATIONS[rule]
-    text = (path := root / "consumer" / name).read_text()
-    assert old in text, f"{name} no longer has: {old}"
-    return path, text.replace(old, new, 1)
+    """Returns the path of the file that has the rule, and its text with the rule broken."""
+    old, new, _ = MUTATIONS[rule]
+    found = [(path, text) for path, text in sources(ROOT).items() for _ in range(text.count(old))]
+    assert len(found) == 1, f"The source has this text {len(found)} times, and not once: {old}"
+    [(path, text)] = found
+    return root / path.relative_to(ROOT), text.replace(old, new)
 
 
 def copy(source, folder):

@@ -6,12 +6,12 @@ import json
 import msgspec
 
 from consumer.store import streams
-from consumer.store.words import words
+from consumer.store.search import words
 from tests.simulation.machine import START
 
 CAUSES = {
     "checkpoint_missing": {"restore"},
-    "checkpoint_ahead": {"our restore", "rival"},
+    "checkpoint_ahead": {"our restore", "rival", "newer backup"},
     "witness_missing": {"our restore", "rival"},
     "checkpoint_rewound": {"rewind"},
     "drift_found": {"restore", "clock back"},
@@ -21,6 +21,10 @@ CAUSES = {
     "protocol_violation": {"many restores"},
 }
 NOTE_DELETED = "INSERT OR IGNORE INTO oracle_deleted SELECT record_id FROM witness_marks WHERE reason = 'deleted'"
+# What a reconcile installed over a kept row, or a put-back made of it, is no version of its own.
+KEPT_BEFORE = "SELECT record_id FROM witness_displaced WHERE epoch < ? UNION SELECT record_id FROM witness_copies"
+NEWER_VERSION_KEPT = """SELECT record_id FROM oracle_displaced WHERE was_kept
+    UNION SELECT record_id FROM witness_displaced WHERE outcome = 'put_back'"""
 
 
 @functools.lru_cache(4)
@@ -49,7 +53,7 @@ class Oracle:
         return progress, self.stored() if progress.halt else None, self._kept() if progress.scan else set()
 
     def _kept(self):
-        return set(self._disk.rows("SELECT record_id, cause, record FROM witness_displaced WHERE new_id IS NULL"))
+        return set(self._disk.rows("SELECT record_id, cause, record FROM witness_displaced WHERE outcome = 'kept'"))
 
     def after_write(self, before):
         """Notes go in the simulated database, so that a restore of it takes them back too."""
@@ -69,9 +73,10 @@ class Oracle:
         if rows is not None:
             stored = self.stored()
             assert stored == rows or (now.scan and now.scan.purpose == "reconcile"), "a halted mirror changed"
+            earlier = {key for (key,) in self._disk.rows(KEPT_BEFORE, now.scan.epoch if now.scan else 0)}
             for key, text in rows.items():
                 if stored.get(key) != text and (not losses or losses.must_keep(text)):
-                    self._disk.rows("INSERT INTO oracle_displaced VALUES (?, ?, ?)", name, key, text)
+                    self._disk.rows("INSERT INTO oracle_displaced VALUES (?, ?, ?, ?)", name, key, text, key in earlier)
 
     def checkpoint_moved(self, checkpoint):
         witness = self.progress().witness
@@ -86,6 +91,8 @@ class Oracle:
     def _check_verified_at(self, progress):
         """A reader never gets a row that the source had dropped by its `verified_at`."""
         world = self._world
+        if progress.halt:  # a row may come back and go again meanwhile
+            self._absent_since = {}
         if not progress.loaded or progress.halt or world.happened & {"our clock", "clock back"}:
             return
         if world.config.streams[world.name].source != "qilbeedb" or world.misses_restores():
@@ -109,7 +116,7 @@ class Oracle:
             caused = "restore" in world.happened
         else:
             caused = "partial restore" in world.happened or not world.holds(json.loads(progress.witness)["horizon"])
-        assert caused, f"a halt with no cause: {halt.message}"
+        assert caused, f"a halt with no cause: {halt.seen}"
 
     def check_effects(self):
         """Holds between any two transactions."""
@@ -120,7 +127,7 @@ class Oracle:
         lost = rows(
             "SELECT record_id, record FROM oracle_displaced EXCEPT SELECT record_id, record FROM witness_displaced"
         )
-        erased.update(key for (key,) in rows("SELECT record_id FROM witness_displaced WHERE new_revision NOT NULL"))
+        erased.update(key for (key,) in rows(NEWER_VERSION_KEPT))
         assert {key for key, _ in lost} <= erased | self._world.ever_deleted(), "a displaced row was lost"
         if self.progress().handler and not self.progress().fill:
             assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"

@@ -5,11 +5,11 @@ import json
 import os
 from collections import Counter
 
-from consumer.app import assembly
-from consumer.base.secrets import Key
-from consumer.engine.jobs.put_back import put_back
-from consumer.engine.jobs.put_back_tasks import Choice
+from consumer import app
+from consumer.base.files import Key
 from consumer.errors import Halt
+from consumer.recovery.put_back import Choice, PutBack
+from consumer.sources.qilbeedb.writes import WriteClient
 from tests.simulation.losses import store_of, with_descendants
 from tests.simulation.qilbee_world import QilbeeWorld
 
@@ -19,6 +19,11 @@ def content(record):
     review = record.get("review", {})
     kept = record["payload"] | {"metadata": None}, review.get("disposition"), review.get("evidence_ref")
     return json.dumps([*kept, "derivation" in record], sort_keys=True)
+
+
+def put_back_of(world, stream, network):
+    keyed = stream.descriptor.open(world.config.stream(world.name), network, Key(None, "SIMULATED_WRITER_KEY"))
+    return PutBack(stream, stream.source, WriteClient(keyed), Choice())
 
 
 class PutBackWorld(QilbeeWorld):
@@ -58,7 +63,7 @@ class PutBackWorld(QilbeeWorld):
         self._check_outcome(lost, left)
         await self._settle()
         assert not self.disk.rows(
-            "SELECT 1 FROM witness_displaced WHERE new_revision IS NULL AND record_id NOT IN "
+            "SELECT 1 FROM witness_displaced WHERE outcome = 'kept' AND record_id NOT IN "
             "(SELECT value FROM json_each(?))",
             json.dumps(list(left)),
         ), "text that was put back is still kept"
@@ -76,10 +81,9 @@ class PutBackWorld(QilbeeWorld):
 
     def put_back(self):
         async def job(destination, network):
-            stream = assembly.stream_of(self.config, self.name, destination, network)
-            key = Key(None, "SIMULATED_WRITER_KEY")
-            writer = stream.descriptor.source_writer(self.config.stream(self.name), network, key)
-            return await put_back(stream, writer, Choice(), apply=True)
+            job = put_back_of(self, app.stream_of(self.config, self.name, destination, network), network)
+            async with job.permission():
+                return await job.apply()
 
         return self._spawn(job, self.commands)
 
@@ -138,10 +142,9 @@ class PutBackWorld(QilbeeWorld):
 
     def _check_causes(self, lost):
         """The mirror was in step, so every cause must be known."""
-        now, kept = (
-            store_of(self.qilbee.state).records,
-            self.disk.rows("SELECT record_id, cause FROM witness_displaced"),
-        )
+        now = store_of(self.qilbee.state).records
+        # A lost write that changed nothing, such as a second approval, counts as put back at once.
+        kept = self.disk.rows("SELECT record_id, cause FROM witness_displaced WHERE outcome IN ('kept', 'put_back')")
         expected, deleted = {}, {key for key in now if now[key].deleted}
         erased = deleted | (with_descendants(deleted, [lost]) & self._before.keys())
         for key, ours in lost.records.items():
@@ -152,7 +155,9 @@ class PutBackWorld(QilbeeWorld):
                 expected[key] = {"lost_create"}
             elif then and (key in self._before or ours.deleted):
                 untouched = {"lost_delete"} if ours.deleted else {"lost_update", "lost_review"}
-                expected[key] = {"conflict"} if now[key] is not then else untouched
+                # A write that came before our version expired cannot be ordered against that expiry.
+                rewritten = {"conflict", "unknown"} if ours.valid_until is not None else {"conflict"}
+                expected[key] = rewritten if now[key] is not then else untouched
         for key, cause in kept:
             assert lost.records[key] != self._fork.records.get(key), f"{key} is kept, and nothing of it was lost"
             assert cause in expected.pop(key, {cause}), f"{key} is no {cause}"

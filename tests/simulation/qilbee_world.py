@@ -5,9 +5,10 @@ import json
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
-from consumer.sandbox import Qilbee, Reply
-from consumer.sandbox.reply import Refusal
+from consumer.sandbox import Qilbee, Refusal, Reply
+from consumer.sources.qilbeedb import feed, settle
 from tests.simulation.effects import Receiver
 from tests.simulation.losses import Losses
 from tests.simulation.sink import Store
@@ -66,6 +67,14 @@ class QilbeeWorld(World):
         }
         webhooks, sinks = {"cache": hook} if self.receiver else {}, {"store": sink} if self.store else {}
         self.configure(self.qilbee.key, stream, webhooks=webhooks, sinks=sinks)
+
+    def run(self):
+        """Some seeds leave the pipeline almost no memory, as other streams or a huge backlog would."""
+        with (
+            mock.patch.object(settle, "HELD_BYTES_MAX", self.random.choice([0, 20_000, *[settle.HELD_BYTES_MAX] * 3])),
+            mock.patch.object(feed, "REMEMBERED_MAX", self.random.choice([0, 5, feed.REMEMBERED_MAX])),
+        ):
+            return super().run()
 
     def serve(self, url, request):
         headers = {name.lower(): value for name, value in request.headers.items()}

@@ -1,4 +1,4 @@
-"""A user's sink that follows docs/sinks.md, over a store that fails, is flushed and goes back to snapshots."""
+"""A user's sink that follows docs/delivery.md, over a store that fails, is flushed and goes back to snapshots."""
 
 
 class Store:

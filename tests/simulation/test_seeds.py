@@ -19,7 +19,9 @@ def test_the_mirror_is_right_or_the_stream_says_that_it_is_not(first):
             raise
 
 
-@pytest.mark.parametrize("seed", [212, 2727, 3031, 5931, 6522, 26205, 31876, 39275])
+@pytest.mark.parametrize(
+    "seed", [212, 1091, 1301, 2727, 3031, 4797, 4827, 5115, 5707, 5931, 6522, 16763, 26205, 31876, 39275]
+)
 def test_a_seed_that_once_failed(seed):
     assert world_of(seed).run()
 

@@ -7,17 +7,16 @@ import logging
 import os
 from random import Random
 
-from consumer.app import assembly
+from consumer import app
 from consumer.app.fleet import Fleet
 from consumer.base.runtime import forever, race
 from consumer.config import Config
 from consumer.delivery.commands import detach
-from consumer.engine.handle import Destination
-from consumer.engine.jobs.reconcile import reconcile
-from consumer.engine.jobs.resume import resume
-from consumer.engine.jobs.verify import verify
+from consumer.engine.commands import resume, verify
+from consumer.engine.destination import Destination
 from consumer.errors import ConsumerError
 from consumer.net.network import Network
+from consumer.recovery.reconcile import Recovery, reconcile
 from tests.simulation import effects
 from tests.simulation.disk import Database, Disk, blank
 from tests.simulation.loop import Loop
@@ -91,6 +90,8 @@ class World:
             for machine in self.workers + self.commands:
                 machine.kill()
             self.loop.run_until_complete(self._unwind())
+            self.loop.run_until_complete(self.loop.shutdown_asyncgens())
+            self.loop.run_until_complete(self._unwind())  # the collector closes a generator in a task of its own
             self.loop.close()
             self.disk.raw.close()
             logging.disable(logging.NOTSET)
@@ -255,7 +256,7 @@ class World:
     def reconcile(self):
         self.happened.add("reconcile")
         self._evidence += 1
-        machine = self._command(lambda stream: reconcile(stream, f"ticket {self._evidence}"))
+        machine = self._command(lambda stream: reconcile(stream, Recovery(f"ticket {self._evidence}", True)))
         if self.faulty and self.random.random() < 0.4:
             machine.steps_to_live = self.random.randrange(50)
         return machine
@@ -284,7 +285,7 @@ class World:
 
     def _command(self, job):
         config = self.some_config()
-        return self._spawn(lambda *parts: job(assembly.stream_of(config, self.name, *parts)), self.commands)
+        return self._spawn(lambda *parts: job(app.stream_of(config, self.name, *parts)), self.commands)
 
     def _spawn(self, job, kind):
         machine, database = Machine(self), Database(self)

@@ -11,7 +11,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from consumer import Put
-from consumer.delivery import comparison
+from consumer.delivery import sender
 from tests.support import eventually, free_port, tool
 
 
@@ -52,8 +52,7 @@ class Redis:
         eventually(in_step)
 
 
-def compare_often():
-    comparison.COMPARE_SECONDS = 0.2
+COMPARE_OFTEN = {f"{sender.__name__}.CHECK_SECONDS": 0.2}
 
 
 class FileSink:

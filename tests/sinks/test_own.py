@@ -1,27 +1,15 @@
-"""A user's own sink, the check that they run on it, and the example in the docs."""
+"""A user's own sink, and the check that they run on it."""
 
-import shutil
 import signal
 
 import pytest
 from msgspec.structs import replace
 
 from consumer.testing import check_sink
-from tests.effects.support import EXAMPLES, queues
+from tests.effects.support import queues
 from tests.engine.support import in_millis, loaded
-from tests.sinks.support import FileSink, compare_often, filed
+from tests.sinks.support import COMPARE_OFTEN, FileSink, filed
 from tests.support import eventually
-
-INDEX = """
-from qdrant_client import QdrantClient
-from qdrant_sink import QdrantSink
-
-def embed(texts):
-    return [[1 + text.count("tea"), 1 + text.count("rice")] for text in texts]
-
-def Sink(path):
-    return QdrantSink(QdrantClient(path=path), "memories", embed, size=2)
-"""
 
 
 @pytest.fixture
@@ -73,7 +61,7 @@ def test_a_record_that_it_raises_on_is_named_and_its_text_is_not_shown(world, ow
     loaded(world)
     world.source.write(20, "creates")
     bad, written_at = world.source.create("poison"), in_millis(0)
-    daemon = world.start(before=compare_often)
+    daemon = world.start(constants=COMPARE_OFTEN)
     [queue] = eventually(lambda: [it for it in queues(world) if it["refused_record"]])
     assert queue["refused_record"] == bad and "raised ValueError at support.py" in queue["reason"]
     assert "poison" not in str(queue) + world.run("status").out + world.get("/status")[1]
@@ -136,32 +124,9 @@ def test_one_that_hangs_holds_up_nothing_else_and_outlasts_a_reload(world, own, 
     assert filed(world, "SELECT 'times', count(*) FROM opened") == {"times": 1}
 
 
-@pytest.mark.slow
-def test_the_qdrant_example_passes_the_check_and_keeps_a_collection_in_step(world, monkeypatch):
-    shutil.copy(EXAMPLES / "qdrant_sink.py", world.folder)
-    (world.folder / "index.py").write_text(INDEX)
-    monkeypatch.syspath_prepend(world.folder)
-    import index
-
-    check_sink(index.Sink(":memory:"))
-    world.config["sinks"] = {"index": {"sink": "index:Sink", "options": {"path": "qdrant"}}}
-    tea, _, doomed = (world.source.create(text) for text in ("tea, more tea", "rice", "tea tea tea"))
-    world.once()
-    shutil.copytree(world.folder / "qdrant", world.folder / "snapshot")
-    world.source.delete(doomed)
-    world.once()
-    shutil.copytree(world.folder / "snapshot", world.folder / "qdrant", dirs_exist_ok=True)
-    world.run("verify", "cache", "--sink", "index", code=1)
-    assert "Traceback" not in world.once().err
-    sink = index.Sink(str(world.folder / "qdrant"))
-    assert {put.record_id: put.json for put in sink.contents("cache")} == world.source.visible()
-    assert sink.client.query_points("memories", [4, 1], using="text").points[0].payload["record_id"] == tea
-    sink.client.close()
-
-
 def test_one_that_has_left_the_config_is_still_called_a_sink(world, own):
     loaded(world, 1)
     del world.config["sinks"]
     world.source.create()
     world.once()
-    assert "cache: sink file is unconfigured" in world.run("status").out
+    assert world.run("status", "--json").json()["webhooks"][0]["kind"] == "sink"

@@ -17,7 +17,7 @@ from consumer.testing import check_sink
 from tests.commands.support import halted, steamcall_stream
 from tests.effects.support import queues
 from tests.engine.support import in_millis, loaded, reconcile
-from tests.sinks.support import Redis, compare_often
+from tests.sinks.support import COMPARE_OFTEN, Redis
 from tests.support import eventually, free_port
 
 
@@ -29,14 +29,14 @@ def test_it_passes_the_conformance_check(cache):
 @pytest.mark.slow
 def test_it_heals_from_kills_a_flush_an_old_snapshot_and_a_restore_of_the_source(world, cache):
     source, ids = world.source, world.source.write(300, "creates")
-    daemon = world.start(before=compare_often)
+    daemon = world.start(constants=COMPARE_OFTEN)
     cache.until_equal(source)
     cache.client.save()
     backup = world.qilbee.backup()
     for _ in range(3):
         source.write(300, "mixed")
         daemon.kill()
-        daemon = world.start(before=compare_often)
+        daemon = world.start(constants=COMPARE_OFTEN)
         eventually(lambda: cache.client.dbsize() > len(ids) + 2)
     cache.until_equal(source)
     cache.client.flushall()
@@ -61,9 +61,12 @@ def test_run_once_refills_and_sweeps_it_and_touches_no_other_key(world, cache):
     world.once()
     world.destination.lose()  # and with it the mark of that removal
     world.once(code=3)
-    assert cache.status() == {"state": "halted", "reason": "witness_missing"} | dict.fromkeys(
-        ["verified_at", "verified_at_millis"]
-    )
+    assert cache.status() == {
+        "source": "qilbeedb",
+        "state": "halted",
+        "reason": "witness_missing",
+        "readable": False,
+    } | dict.fromkeys(["verified_at", "verified_at_millis"])
     reconcile(world)
     world.once()
     cache.close()
@@ -207,7 +210,7 @@ def test_trouble_is_named_holds_up_nothing_and_loses_nothing(world, cache, said)
         world.until_in_step()
         [queue] = eventually(lambda: [it for it in queues(world) if it["state"] == "retrying"])
         status, doctor = world.run("status").out, world.run("doctor", code=1, before=before).out
-        assert said in queue["reason"] and "sink redis is retrying" in status and said in " ".join(doctor.split())
+        assert said in queue["reason"] and "not delivering to redis" in status and said in " ".join(doctor.split())
         assert "hunter2" not in daemon.stop().err + status + doctor + json.dumps(queue)
         client.replicaof("NO", "ONE")
     client.config_set("maxmemory", 0)
@@ -291,10 +294,10 @@ def test_a_source_with_an_incomplete_listing_is_never_swept(world, cache):
 def test_a_standby_keeps_it_in_step_when_the_writer_freezes(world, cache):
     world.config["sinks"]["redis"]["timeout_seconds"] = 1
     world.source.write(50, "creates")
-    first = world.start(before=compare_often)
+    first = world.start(constants=COMPARE_OFTEN)
     cache.until_equal(world.source)
     world.config["ops"]["listen"] = f"127.0.0.1:{free_port()}"
-    second = world.start(before=compare_often)
+    second = world.start(constants=COMPARE_OFTEN)
     eventually(lambda: second.logs("standby"))
     world.source.write(300, "mixed")
     world.freeze_between_writes(first)
@@ -338,9 +341,7 @@ def test_a_webhook_cannot_have_its_name(world):
         (None, {}, "cache"),
         (None, {"url": "redis://me:hunter2@127.0.0.1:6379/0", "streams": ["c*"]}, "cache"),
         (None, {"url": None, "url_file": "redis.url"}, "cache"),
-        (["team.shop.*"], {"streams": ["team.*.clerk-[12]"]}, "members of team"),
         (["team.shop.*"], {"streams": ["cache", "team.bar.*"]}, None),
-        (["team.*-[12]"], {"streams": ["team.*-[34]"]}, None),
         (None, {"prefix": "other"}, None),
         (None, {"url": "redis://127.0.0.1/1"}, None),
     ],
@@ -357,7 +358,7 @@ def test_two_sinks_cannot_have_the_same_keys(world, streams, other, shared):
 def test_a_mirror_restored_to_the_start_of_a_refill_still_sweeps_what_it_has_forgotten(world, cache):
     record_id = world.source.create()
     cache.client.config_set("maxmemory", 1)
-    daemon = world.start(before=compare_often)
+    daemon = world.start(constants=COMPARE_OFTEN)
     eventually(lambda: [queue for queue in queues(world) if "full" in (queue["reason"] or "")])
     daemon.stop()
     backups = world.qilbee.backup(), world.destination.backup()

@@ -167,7 +167,7 @@ class Soak(contextlib.ExitStack):
             self.world.until_state("halted", "history_incompatible", name, PATIENCE_SECONDS)
         self.fired["restore that kept checkpoints" if partly else "whole restore"] += 1
         evidence = f"restore {self.counts['restores']}"
-        self.world.run("reconcile", "support.*", "--all-halted", "--apply", "--evidence", evidence)
+        self.world.run("reconcile", "support.*", "--all-halted", "--allow-revived", "--apply", "--evidence", evidence)
         self.counts["restores"] += 1
         self.repair()
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 import consumer
-from consumer import Mirror, Stale
-from consumer.sources import registry
+from consumer import Mirror, Stale, registry
 from tests.support import eventually
 
 PACKAGE = Path(consumer.__file__).parent
-register = partial(exec, "from consumer.sources import registry; registry.PACKAGES['toy'] = 'tests.sources.toy'")
+
+
+def register():
+    registry.PACKAGES["toy"] = "tests.sources.toy"
 
 
 @pytest.mark.both
@@ -58,7 +60,7 @@ def test_the_reader_and_the_descriptors_load_neither_pydantic_nor_httpx():
     program = """
 import sys
 from consumer import Mirror
-from consumer.sources import registry
+from consumer import registry
 assert all(registry.descriptor(name).view for name in registry.NAMES)
 assert not {"pydantic", "httpx"} & set(sys.modules)
 """

@@ -1,15 +1,16 @@
-"""Only a source's own folder, its stand-in and the demo know its vendor."""
+"""The code that follows, delivers and monitors a stream knows no particular source."""
 
 import re
 from pathlib import Path
+
+import pytest
 
 import consumer
 
 PACKAGE = Path(consumer.__file__).parent
 
 
-def test_few_files_outside_the_sources_name_a_vendor():
-    files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
-    shared = [path for path in files if path.parts[0] not in ("sources", "sandbox", "demo")]
-    naming = [str(path) for path in shared if re.search("(?i)qilbee|steamcall", (PACKAGE / path).read_text())]
-    assert len(naming) <= 3, naming
+@pytest.mark.parametrize("folder", ["base", "delivery", "engine", "net", "ops"])
+def test_the_shared_code_names_no_vendor(folder):
+    files = list((PACKAGE / folder).rglob("*.py"))
+    assert files and not [path.name for path in files if re.search("(?i)qilbee|steamcall", path.read_text())]

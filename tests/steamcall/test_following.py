@@ -7,7 +7,7 @@ import pytest
 
 from consumer import Mirror
 from consumer.errors import Misconfigured
-from consumer.sandbox.steamcall.stream import EventStream
+from consumer.sandbox.steamcall.project import EventStream
 from tests.support import eventually
 from tests.support.world import STREAM
 

@@ -1,4 +1,4 @@
-"""The parser and the meaning of frames, with no server."""
+"""The parser and the interpret of frames, with no server."""
 
 import json
 from itertools import pairwise
@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from consumer.errors import Retryable
 from consumer.sandbox import SteamCall
-from consumer.sources.steamcall.frames import meaning
-from consumer.sources.steamcall.sse import CHARACTERS_MAX, COMMENT, Frame, Parser
+from consumer.sources.steamcall.sse import CHARACTERS_MAX, COMMENT, Frame, Parser, interpret
 
 BOM = b"\xef\xbb\xbf"
 PIECES = [b"data", b"id", b"event", b":", b": ", b"\n", b"\n\n", b"\r", b"\r\n", b"data: x\n", b"\0", b"\xff", BOM]
@@ -72,7 +71,7 @@ def event_frame(name=EVENT["type"], ids=("c",), **changes):
 
 
 def test_an_event_may_have_extra_fields():
-    assert meaning(event_frame(more={"a": "\0"}), STEAM.project_id).event.id == EVENT["id"]
+    assert interpret(event_frame(more={"a": "\0"}), STEAM.project_id).event.id == EVENT["id"]
 
 
 @pytest.mark.parametrize(
@@ -101,5 +100,5 @@ def test_an_event_may_have_extra_fields():
 )
 def test_a_frame_that_the_contract_does_not_allow_is_refused(frame):
     with pytest.raises(Retryable) as refused:
-        meaning(frame, STEAM.project_id)
+        interpret(frame, STEAM.project_id)
     assert refused.value.halt_as == "protocol_violation"

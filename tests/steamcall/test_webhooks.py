@@ -9,8 +9,8 @@ import psycopg
 import pytest
 
 from consumer.errors import InvalidDelivery, Misconfigured
+from consumer.sandbox.steamcall import signed_headers
 from consumer.sandbox.steamcall.history import Event
-from consumer.sandbox.steamcall.webhooks import signed_headers
 from consumer.sources.steamcall.deliveries import accept, read_keys
 from tests.support import eventually, free_port
 

@@ -5,12 +5,15 @@ import os
 import resource
 import signal
 import sqlite3
+import subprocess
 from functools import partial
 
 import pytest
 
+from consumer.store.sqlite import database as sqlite
 from tests.engine.support import following, halts, loaded, reconcile, until_idle
-from tests.support import eventually
+from tests.support import eventually, tool
+from tests.support.processes import INSTALLED
 
 
 def files(world):
@@ -21,12 +24,55 @@ def test_every_file_is_readable_by_its_owner_alone_whatever_the_umask(world):
     world.source.create()
     following(world, before=partial(os.umask, 0))
     modes = {path.name: path.stat().st_mode & 0o777 for path in files(world)}
-    assert modes == dict.fromkeys(["mirror.db", "mirror.db-lock", "mirror.db-shm", "mirror.db-wal"], 0o600)
+    assert modes == {f"mirror.db{suffix}": 0o600 for suffix in ("", "-ballast", "-lock", "-shm", "-wal")}
 
 
 def test_the_file_is_in_wal_mode(world):
     loaded(world)
     assert world.rows("PRAGMA journal_mode") == [("wal",)]
+
+
+def test_a_mirror_that_was_dumped_and_loaded_carries_on(world):
+    shell, path = tool("sqlite3", "sqlite3"), world.destination.path
+    world.source.create("green tea")
+    ids = loaded(world)
+    dump = subprocess.run([shell, path, ".dump"], check=True, capture_output=True).stdout
+    world.destination.lose()
+    subprocess.run([shell, path], input=dump, check=True)
+    world.source.delete(ids[0])
+    assert not world.once().logs("loaded") and world.mirror() == world.source.visible()
+    world.run("erase")
+    assert "green tea" in world.run("search", "cache", "green tea").out
+    assert world.rows("PRAGMA journal_mode") == [("wal",)]
+
+
+def test_no_temporary_folder_is_needed(world):
+    """SQLite reads the variable as it starts, so this takes fresh processes. A file would change the folder's time."""
+    (unused := world.folder / "tmp").mkdir()
+    os.utime(unused, (0, 0))
+    ids = loaded(world, 8000)
+    for record in ids[::2]:
+        world.source.update(record)
+    for command in (["run", "--once"], ["erase"], ["move", "--to", "new.db", "--yes"]):
+        environment = os.environ | {"SQLITE_TMPDIR": str(unused)}
+        subprocess.run([INSTALLED, *command], cwd=world.folder, env=environment, check=True, capture_output=True)
+    assert unused.stat().st_mtime == 0
+
+
+SMALL_WAL = {f"{sqlite.__name__}.USUAL_WAL_BYTES": 2**19, f"{sqlite.__name__}.BACKLOG_WAL_BYTES": 2**19}
+
+
+def test_a_wal_that_keeps_growing_behind_a_reader_is_logged_each_time_it_doubles(world):
+    loaded(world)
+    daemon = following(world, constants=SMALL_WAL)
+    with contextlib.closing(sqlite3.connect(world.destination.path)) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT count(*) FROM memories").fetchall()
+        for _ in range(8):
+            world.source.write(300, "creates")
+            until_idle(world)
+    said = [line["message"] for line in daemon.logs("wal_growing")]
+    assert 1 <= len(said) <= 3 and all("read transaction" in message for message in said)
 
 
 @pytest.mark.parametrize("move", ["delete", "update"])

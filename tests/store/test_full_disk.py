@@ -4,11 +4,13 @@ import contextlib
 import resource
 import sqlite3
 import subprocess
+import threading
 from functools import partial
 
 import pytest
 
 from tests.engine.support import following, loaded, until_idle
+from tests.store.test_erasure import WAIT_FOR_NO_READER
 from tests.store.test_files import limit_files_to
 from tests.support import eventually
 
@@ -79,6 +81,38 @@ def test_a_halt_is_stored_after_writes_have_used_up_the_disk(world, disk, reader
         world.restore(backup)
         world.until_state("halted", "history_incompatible")
         refused(world, 3, "halted")
+
+
+@contextlib.contextmanager
+def another_program_filling(disk):
+    def keep_filling():
+        while not done.wait(0.02):
+            fill(disk)
+
+    done = threading.Event()
+    (thread := threading.Thread(target=keep_filling)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_halt_is_stored_while_another_program_keeps_taking_the_free_space(world, disk):
+    backup = with_a_record_to_lose(world)
+    fill(disk)  # The WAL is empty now, so it has no room of its own.
+    world.restore(backup)
+    with another_program_filling(disk):
+        world.once(code=3)
+        refused(world, 3, "halted")
+
+
+def test_an_erasure_does_not_begin_without_room(world, disk):
+    world.source.delete(loaded(world, 1500)[0])
+    world.once()
+    assert "twice the mirror's size" in world.run("erase", code=1, constants=WAIT_FOR_NO_READER).err
+    enlarge(disk)
+    world.run("erase")
 
 
 def test_runs_that_start_on_a_full_disk_store_the_halt_of_every_stream(world, disk):

@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 
-from consumer.store.sqlite import mounts
+from consumer.store.sqlite import locks
 
 
 def use_mounts(path):
-    mounts.MOUNTS = path
+    locks.MOUNTS = path
 
 
 def mounted(world, *entries):
@@ -37,6 +37,6 @@ def test_a_local_disk_mounted_inside_a_share_or_beside_one_is_used(world):
     assert len(world.mirror()) == 1
 
 
-@pytest.mark.skipif(not mounts.MOUNTS.exists(), reason="only Linux lists its mounts there")
+@pytest.mark.skipif(not locks.MOUNTS.exists(), reason="only Linux lists its mounts there")
 def test_the_real_list_is_understood():
-    assert mounts.file_system_of(mounts.MOUNTS) == "proc"
+    assert locks.file_system_of(locks.MOUNTS) == "proc"

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from consumer.model import Note, Record, Removal, Step
-from consumer.store import notes, open_database
+from consumer.store import open_database, records
 from consumer.store.streams import Progress, Scanning
 from consumer.store.transaction import Transaction
 
@@ -39,7 +39,7 @@ def test_the_latest_note_and_evidence_are_found_after_any_steps(destination):
             transaction.apply(step)
             position, evidence, noted = transaction.progress.position, evidence | step.evidence, noted | step.notes
             if number % 20 == 0:
-                notes.forget_reminders(sql, 1)
+                records.forget_reminders(sql, 1)
                 noted = {}
             traces = mirror.marks(IDS) | mirror.held(IDS)
             assert {key: it.evidence for key, it in traces.items()} == {key: evidence[key] for key in traces}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from consumer.errors import Fenced
 from consumer.store import cursors, open_database, streams
-from consumer.store.claims import Claim, claim
+from consumer.store.fencing import Claim, claim
 from consumer.store.streams import Report
 
 pytestmark = pytest.mark.both

@@ -6,7 +6,7 @@ import sqlite3
 import psycopg
 import pytest
 
-from consumer.store.columns import jsonb_safe
+from consumer.store.records import jsonb_safe
 from tests.commands.support import blocks, halted, sections, steamcall_stream
 from tests.effects.support import use_handler
 from tests.engine.support import loaded
@@ -130,3 +130,26 @@ def test_changes_lists_each_records_latest_entry_in_order(world):
         (ids[0], "removal", "deleted"),
         (ids[1], "put", None),
     ]
+
+
+def test_changes_is_refused_whatever_the_filter_and_only_for_the_halted_stream(one_halted):
+    world = one_halted
+    for _ in ("without statistics", "with them"):
+        for rest in ("LIMIT 1", "AND action = 'removal'", "AND position < 0", "AND position > 0 ORDER BY position"):
+            assert "cache is halted" in first_line(world, f"SELECT * FROM changes WHERE stream = 'cache' {rest}")
+            world.destination.rows(f"SELECT * FROM changes WHERE stream = 'other' {rest}")
+        world.rows("ANALYZE")
+
+
+def test_the_documented_forms_of_a_join_and_of_an_or_pass_over_a_halted_stream(one_halted):
+    world = one_halted
+    world.rows("CREATE TABLE wanted AS SELECT 'other' AS name UNION SELECT 'none'")
+    join = "memories m JOIN wanted w ON m.stream = w.name WHERE"
+    forms = [
+        f"{join} m.stream IN ('other', 'none')",
+        "memories WHERE stream IN ('other', 'none') AND (stream = 'other' AND revision = 1 OR content = 'tea')",
+        *[f"{join} m.stream = ANY(ARRAY(SELECT name FROM wanted))"] * (world.destination.kind == "postgres"),
+    ]
+    for _ in ("without statistics", "with them"):
+        assert [world.destination.rows(f"SELECT count(*) FROM {form}") for form in forms] == [[(3,)]] * len(forms)
+        world.rows("ANALYZE")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psycopg
 
+from consumer.store import open_database
 from tests.support import free_port, tool
 
 PASSWORD = "hunter2-pg-secret"
@@ -36,6 +37,12 @@ class SqliteFile:
     def write_lock(self):
         with contextlib.closing(sqlite3.connect(self.path, timeout=30)) as db:
             db.execute("BEGIN IMMEDIATE")
+            yield
+
+    @contextlib.contextmanager
+    def between_writes(self):
+        """Holds the turn to write as another worker would, so that no worker holds a lock while it waits."""
+        with contextlib.closing(open_database(self.url, "write")) as database, database.write():
             yield
 
     def backup(self):

@@ -12,7 +12,10 @@ from pydantic import BaseModel
 import consumer
 
 LIBRARIES = ["encodings.idna", "encodings.utf_8_sig", "httpcore", "psycopg", "redis", "sqlite_utils"]
-SUPPORT = ["tests.support.processes", "tests.engine.support", "tests.commands.support", "tests.sinks.support"]
+SUPPORT = [
+    *("tests.support.defensive", "tests.support.processes"),
+    *("tests.engine.support", "tests.commands.support", "tests.sinks.support"),
+]
 UNWANTED = ["numpy", "pandas"]  # sqlite-utils loads them if they are installed, and each fork would pay for their size
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import sqlite3
 import urllib.error
@@ -11,7 +12,7 @@ import psycopg
 
 from consumer.sandbox import Qilbee, Server
 from tests.support import eventually, free_port
-from tests.support.processes import Process
+from tests.support.processes import PooledProcess, Process
 
 STREAM = "cache"
 
@@ -62,14 +63,20 @@ class World:
         draft.write_text("".join(f"{name} = {toml(section)}\n" for name, section in self.config.items()))
         return draft.replace(self.folder / "config.toml")
 
-    def start(self, *arguments, env=None, before=None):
-        """Starts a command, by default the daemon. It is killed when the test ends."""
+    def start(self, *arguments, env=None, before=None, constants=None, pooled=False):
+        """Starts a command, by default the daemon. It is killed when the test ends.
+
+        A `pooled` command may reuse a process, unless `env` or `before` could leave a trace there.
+        TEST_NEW_PROCESSES=1 gives every command a new one.
+        """
         self.save()
-        self.processes.append(Process(self.folder, arguments or ["run"], env, before))
-        return self.processes[-1]
+        kind = PooledProcess if pooled and not (env or before or os.environ.get("TEST_NEW_PROCESSES")) else Process
+        process = kind(self.folder, arguments or ["run"], env, before, constants)
+        self.processes.append(process)
+        return process
 
     def run(self, *arguments, code=0, **options):
-        done = self.start(*arguments, **options).wait()
+        done = self.start(*arguments, pooled=True, **options).wait()
         assert done.code == code, f"exit code {done.code}:\n{done.out}\n{done.err}"
         assert "\nTraceback" not in f"\n{done.err}", done.err
         return done
@@ -93,7 +100,8 @@ class World:
 
     def status(self, stream=STREAM):
         """The stream's entry in `status --json`."""
-        return next(it for it in self.start("status", "--json").wait().json()["streams"] if it["name"] == stream)
+        streams = self.start("status", "--json", pooled=True).wait().json()["streams"]
+        return next(it for it in streams if it["name"] == stream)
 
     def progress(self, stream=STREAM):
         """What the stream's writer has stored: its witness, its scan, its halt."""
@@ -124,7 +132,7 @@ class World:
 
     def freeze_between_writes(self, process):
         """Nothing can take SQLite's own write lock from a process that is frozen inside a transaction."""
-        with self.destination.write_lock() if self.destination.kind == "sqlite" else contextlib.nullcontext():
+        with self.destination.between_writes() if self.destination.kind == "sqlite" else contextlib.nullcontext():
             process.signal(signal.SIGSTOP)
 
     def get(self, path, port=None):

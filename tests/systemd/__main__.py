@@ -5,14 +5,12 @@ import platform
 import shutil
 import subprocess
 import sys
-import tomllib
 
-from tests.deploy.support import ROOT
+from tests.deploy.support import ROOT, SUITE, download_wheels
 from tests.systemd.guest import PASSED, SOURCE, install_steps
 
 CACHE = ROOT / ".systemd_cache"
 DEBIAN, WHEELS, DISK, SPARE = (CACHE / name for name in ("debian", "wheels", "root.img", "spare.img"))
-SUITE, PYTHON = "bookworm", "3.11"
 PACKAGES = "systemd-sysv,udev,dbus,python3-venv,procps,sudo"
 MACHINES = {  # Debian's name, the serial console, and qemu's options
     "aarch64": ("arm64", "ttyAMA0", ["-machine", "virt", "-cpu", "cortex-a57"]),
@@ -46,14 +44,6 @@ def bootstrap():
         CACHE.mkdir(exist_ok=True)
         run("mmdebstrap", "--variant=apt", f"--include={PACKAGES},linux-image-cloud-{ARCH}", SUITE, partial)
         partial.rename(DEBIAN)
-
-
-def download_wheels():
-    meta = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    project = meta["project"]
-    wanted = meta["build-system"]["requires"] + project["dependencies"] + project["optional-dependencies"]["postgres"]
-    options = ["--quiet", "--only-binary=:all:", f"--python-version={PYTHON}", f"--dest={WHEELS}"]
-    run(sys.executable, "-m", "pip", "download", *options, *wanted)
 
 
 def make_disks():
@@ -100,6 +90,6 @@ if __name__ == "__main__":
     if os.geteuid() != 0 or not all(map(shutil.which, ("mmdebstrap", "mke2fs", QEMU))):
         sys.exit(f"This needs root, and the programs mmdebstrap, mke2fs and {QEMU}.")
     bootstrap()
-    download_wheels()
+    download_wheels(WHEELS, "postgres")
     make_disks()
     sys.exit(0 if boot() else "The run under systemd failed.")

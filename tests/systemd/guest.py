@@ -1,4 +1,4 @@
-"""Follows docs/systemd.md, as root, in the virtual machine. It has only the standard library."""
+"""Follows docs/deploying.md, as root, in the virtual machine. It has only the standard library."""
 
 import contextlib
 import html
@@ -35,15 +35,15 @@ scope = {{ project_id = "shop", agent_id = "clerk", visibility = "shared" }}
 """
 
 
-def block(root, heading, page="systemd.md"):
+def block(root, heading, page="deploying.md"):
     """The first code block under a heading."""
     text = (root / "docs" / page).read_text()
-    return re.search(rf"^## {heading}$.*?^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
+    return re.search(rf"^###? {heading}$.*?^```\w+\n(.*?)^```", text, re.MULTILINE | re.DOTALL)[1]
 
 
 def install_steps(root):
     """Those that fill the virtualenv, and the rest."""
-    steps = block(root, "Install").splitlines()
+    steps = block(root, "systemd").splitlines()
     return steps[:2], steps[2:]
 
 

@@ -1,25 +1,27 @@
-"""The routes under /sandbox/, by which another process steers a running sandbox.
+"""Lets another process control a running sandbox.
 
-Each is a POST whose JSON members are the fields of the class that has its name.
+`Control` serves the routes under /sandbox/, and `Remote` calls them.
+Each route is a POST. Its JSON members are the fields of the `Command` subclass that has the route's name.
 """
 
 import secrets
+import shlex
 import time
+from contextlib import closing
 from hashlib import sha256
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
+from ..qilbee.partition import Mix
 from ..qilbee.state import State
-from ..qilbee.workload import Mix
-from ..reply import Refusal, Reply, Request
-from ..server import CONTROL_PREFIX
-from ..service import Service
+from ..server import CONTROL_PREFIX, HOST
+from ..service import Refusal, Reply, Request, Service
 from ..steamcall.history import History
-from .options import Source
-from .pacer import Pacer
-from .world import World
+from .world import Directory, Pacer, SandboxError, Source, World
 
 Count = Annotated[int, Meta(ge=0)]
 Amount = Annotated[float, Meta(ge=0)]
@@ -37,15 +39,15 @@ class Control(Service):
     def answer(self, request: Request) -> Reply:
         if request.headers.get("authorization") != f"Bearer {self.token}":
             raise Refusal(401, "unauthorized", "The token is not this sandbox's.")
-        kind = ORDERS.get(request.path.removeprefix(CONTROL_PREFIX))
+        kind = COMMANDS.get(request.path.removeprefix(CONTROL_PREFIX))
         if kind is None or request.method != "POST":
-            raise Refusal(404, "not_found", f"The control routes are POSTs to: {', '.join(ORDERS)}.")
+            raise Refusal(404, "not_found", f"The control routes are POSTs to: {', '.join(COMMANDS)}.")
         try:
-            order = msgspec.json.decode(request.body or b"{}", type=kind)
+            command = msgspec.json.decode(request.body or b"{}", type=kind)
         except msgspec.DecodeError as error:
             raise Refusal(400, "invalid_request", f"{error}.") from None
         started = time.thread_time()
-        result = order.carry_out(self)
+        result = command.run(self)
         self.own_cpu_seconds += time.thread_time() - started
         return Reply(200, {"content-type": "application/json"}, msgspec.json.encode(result))
 
@@ -54,11 +56,11 @@ class Control(Service):
         return Reply(refusal.status, {"content-type": "application/json"}, body)
 
 
-class Order(msgspec.Struct, forbid_unknown_fields=True):
+class Command(msgspec.Struct, forbid_unknown_fields=True):
     agent_id: str = "clerk"
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
-        """Every answer holds the tip of each source that is served."""
+    def run(self, control: Control) -> dict[str, Any]:
+        """Runs the command. Every answer includes the tip of each source that is served."""
         world = control.world
         tips = {
             "qilbeedb": world.qilbee.partition(agent_id=self.agent_id).tip,
@@ -67,7 +69,7 @@ class Order(msgspec.Struct, forbid_unknown_fields=True):
         return {"tips": {source: tips[source] for source in world.servers}}
 
 
-class Write(Order):
+class Write(Command):
     count: Count = 1
     source: Source | None = None  # None means each source that is served
     mix: Mix | None = None
@@ -76,7 +78,7 @@ class Write(Order):
     chinese: bool = False
     valid_until_millis: int | None = None
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         world, written = control.world, []
         if self.source and self.source not in world.servers:
             message = f"This sandbox does not serve {self.source}. Start it with --source both."
@@ -95,36 +97,36 @@ class Write(Order):
             partition.prepare_scan()
         if "steamcall" in sources:
             world.steamcall.write(self.count)
-        return super().carry_out(control) | {"first_record_id": written[0] if written else None}
+        return super().run(control) | {"first_record_id": written[0] if written else None}
 
 
-class Delete(Order, kw_only=True):
+class Delete(Command, kw_only=True):
     record_id: str
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         control.world.qilbee.partition(agent_id=self.agent_id).delete(self.record_id)
-        return super().carry_out(control)
+        return super().run(control)
 
 
-class Activate(Order):
+class Activate(Command):
     baseline: Count = 0
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         control.world.qilbee.partition(agent_id=self.agent_id).activate(self.baseline)
-        return super().carry_out(control)
+        return super().run(control)
 
 
-class Settings(Order):
-    """What is left out stays as it is."""
+class Settings(Command):
+    """Changes the settings that are given, and leaves the others as they are."""
 
     latency_ms: Amount | None = None
     read_slots: Count | None = None
     read_ms: Amount | None = None
     rate: Amount | None = None
     mix: Mix | None = None
-    rate_agents: list[str] | None = None  # whose partitions get the steady writes
+    rate_agents: list[str] | None = None  # the agents whose partitions get the steady writes
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         world = control.world
         if self.latency_ms is not None:
             for server in world.servers.values():
@@ -138,37 +140,37 @@ class Settings(Order):
         world.mix = self.mix or world.mix
         if self.rate is not None:
             control.pacer.set_rate(self.rate)
-        return super().carry_out(control)
+        return super().run(control)
 
 
-class Backup(Order):
-    def carry_out(self, control: Control) -> dict[str, Any]:
+class Backup(Command):
+    def run(self, control: Control) -> dict[str, Any]:
         control.saved = control.world.qilbee.backup(), control.world.steamcall.backup()
-        return super().carry_out(control)
+        return super().run(control)
 
 
-class Restore(Order):
+class Restore(Command):
     keep_checkpoints: bool = False
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         if control.saved is None:
             raise Refusal(409, "no_backup", "There is no backup yet. Take one with `consumer sandbox backup`.")
         world = control.world
-        # Under both locks, so that no connection carries answers from both histories.
+        # Both locks are held, so that no connection carries answers from both histories.
         with world.qilbee.lock, world.steamcall.lock:
             world.qilbee.restore(control.saved[0], self.keep_checkpoints)
             world.steamcall.restore(control.saved[1])
             for server in world.servers.values():
                 server.drop_connections()
-            return super().carry_out(control)
+            return super().run(control)
 
 
-class Stats(Order):
+class Stats(Command):
     records: bool = True  # counting and hashing a million records takes seconds
 
-    def carry_out(self, control: Control) -> dict[str, Any]:
+    def run(self, control: Control) -> dict[str, Any]:
         world = control.world
-        stats = super().carry_out(control)
+        stats = super().run(control)
         stats["cpu_seconds"] = time.process_time() - control.own_cpu_seconds
         stats["urls"] = {source: server.url for source, server in world.servers.items()}
         stats["peak_batch_reads"] = world.qilbee.peak_batch_reads
@@ -184,6 +186,49 @@ class Stats(Order):
         return stats
 
 
-ORDERS: dict[str, type[Order]] = {
+COMMANDS: dict[str, type[Command]] = {
     kind.__name__.lower(): kind for kind in (Write, Delete, Activate, Settings, Backup, Restore, Stats)
 }
+
+
+class Remote:
+    """Calls the control routes of the sandbox that is running in a directory."""
+
+    def __init__(self, directory: Path | str, timeout: float = 600) -> None:
+        self._directory = Directory(Path(directory))
+        self._timeout = timeout
+
+    def call(self, route: str, **members: object) -> dict[str, Any]:
+        """Posts `members` to a route and returns the answer. Raises `SandboxError` if that fails."""
+        manifest = self._directory.manifest()
+        if manifest.port is None:
+            raise self._not_running()
+        headers = {"authorization": f"Bearer {manifest.token}", "content-type": "application/json"}
+        try:
+            with closing(HTTPConnection(HOST, manifest.port, timeout=self._timeout)) as connection:
+                connection.request("POST", CONTROL_PREFIX + route, msgspec.json.encode(members), headers)
+                response = connection.getresponse()
+                answer: dict[str, Any] = msgspec.json.decode(response.read(), type=dict)
+            if response.status == 200:
+                return answer
+            message = answer["error"]["message"]
+        except TimeoutError:
+            raise SandboxError(f"The sandbox in {self._directory.path} does not answer. Restart it.") from None
+        except (OSError, HTTPException, msgspec.DecodeError, KeyError, TypeError):
+            raise self._not_running() from None
+        # After a kill the manifest is stale, and its port may be another sandbox's by now.
+        raise self._not_running() if response.status == 401 else SandboxError(message)
+
+    def is_running(self) -> bool:
+        try:
+            return "tips" in self.call("settings")
+        except SandboxError:
+            return False
+
+    def _not_running(self) -> SandboxError:
+        path = self._directory.path
+        return SandboxError(
+            f"No sandbox is running in {path}. "
+            f"Start one with `consumer sandbox --dir {shlex.quote(str(path))}`, "
+            "or name its directory with --dir."
+        )

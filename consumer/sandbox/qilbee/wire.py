@@ -1,4 +1,7 @@
-"""The shapes of requests. Ranges are left to the routes, which check them after access."""
+"""Defines QilbeeDB's error answers and the shapes of its requests.
+
+The shapes do not check ranges. The routes do that, after they have checked access.
+"""
 
 import re
 from typing import Annotated, Any, Literal
@@ -6,7 +9,53 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from .errors import require
+from ..service import Refusal
+
+# Errors. Each cause has one fixed message, which names no field.
+
+
+ERRORS = {
+    "invalid_request": (400, "a value is out of range"),
+    "unsupported_contract_version": (400, "this contract version is not supported"),
+    "unauthorized": (401, "a valid key is required"),
+    "forbidden": (403, "the key does not allow this"),
+    "not_found": (404, "there is no such route"),
+    "record_not_found": (404, "there is no such record"),
+    "review_not_found": (404, "there is no such record to review"),
+    "checkpoint_not_found": (404, "there is no such checkpoint"),
+    "recovery_not_found": (404, "there is no such recovery"),
+    "method_not_allowed": (405, "the route does not take this method"),
+    "revision_conflict": (409, "the expected revision is not the current one"),
+    "idempotency_conflict": (409, "the command conflicts with an earlier one"),
+    "journal_history_conflict": (409, "the cursor is not in this history"),
+    "checkpoint_regression": (409, "a commit cannot move backwards"),
+    "internal_error": (500, "the request failed"),
+    "storage_inconsistency": (500, "stored data is inconsistent"),
+    "retrieval_busy": (503, "no read slot is free"),
+}
+
+
+def refusal(code: str) -> Refusal:
+    status, message = ERRORS[code]
+    return Refusal(status, code, message)
+
+
+def require(condition: object, code: str = "invalid_request") -> None:
+    """Refuses the request with this error code unless the condition is true."""
+    if not condition:
+        raise refusal(code)
+
+
+def wrong_shape() -> Refusal:
+    return Refusal(400, "invalid_request", "the request is not of the expected shape")
+
+
+def too_large() -> Refusal:
+    return Refusal(413, "invalid_request", "the request body is too large")
+
+
+# Requests.
+
 
 UUID_PATTERN = r"^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}\Z"
 DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -24,7 +73,7 @@ def check_identifier(text: str, max_bytes: int = 256) -> None:
 
 
 class Shape(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    """An unknown key is refused at any depth."""
+    """The base of every request shape. It refuses an unknown key at any depth."""
 
 
 class Scope(Shape, kw_only=True, frozen=True):
@@ -83,7 +132,7 @@ class Command(Shape, frozen=True):
     expected_revision: Unsigned
 
 
-class Commanding(Shape, frozen=True):
+class WithCommand(Shape, frozen=True):
     """A request that carries its version inside its command."""
 
     scope: Scope
@@ -100,7 +149,7 @@ class Commit(Command, frozen=True):
     expected_checkpoint_digest: str | None = None
 
 
-class CommitRequest(Commanding, frozen=True):
+class CommitRequest(WithCommand, frozen=True):
     command: Commit
 
 
@@ -111,7 +160,7 @@ class Recover(Command, frozen=True):
     evidence_ref: str
 
 
-class RecoverRequest(Commanding, frozen=True):
+class RecoverRequest(WithCommand, frozen=True):
     command: Recover
 
 
@@ -121,7 +170,7 @@ class Review(Command, frozen=True):
     evidence_ref: str
 
 
-class ReviewRequest(Commanding, frozen=True):
+class ReviewRequest(WithCommand, frozen=True):
     command: Review
 
 

@@ -1,11 +1,64 @@
-"""A project's refreshes and events: everything that a backup holds."""
+"""Defines a project's history, the cursors that point into it, and the errors that a cursor can cause."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from hashlib import blake2s
 from typing import Any
 
 import msgspec
+
+from ..service import Refusal
+
+STATUSES = {
+    "invalid_request": 400,
+    "invalid_cursor": 400,
+    "unauthenticated": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "project_state_conflict": 409,
+    "event_recovery_required": 410,
+    "rate_limited": 429,
+    "unavailable": 503,
+}
+
+
+def refusal(code: str, message: str, **details: str) -> Refusal:
+    return Refusal(STATUSES[code], code, message, **details)
+
+
+def recovery_required(reason: str) -> Refusal:
+    return refusal("event_recovery_required", "Events cannot continue from this cursor.", reason=reason)
+
+
+EVENTS, REFRESHES = "ev", "rf"
+
+
+class Cursors:
+    """Issues and reads signed cursors. A restore raises `generation`, which invalidates every earlier cursor."""
+
+    def __init__(self, secret: bytes) -> None:
+        self.generation = 1
+        self._secret = secret
+
+    def issue(self, purpose: str, position: object, bound_to: str = "") -> str:
+        text = f"{purpose}.g{self.generation}.{position}"
+        return f"{text}.{self._signature(text, bound_to)}"
+
+    def read(self, cursor: str, purpose: str, bound_to: str = "") -> str:
+        """Returns the position that a cursor was issued for. Refuses a forged cursor, or one from before a restore."""
+        text, _, signature = cursor.rpartition(".")
+        if signature != self._signature(text, bound_to) or not text.startswith(f"{purpose}."):
+            raise refusal("invalid_cursor", "This cursor was not issued for this request.")
+        _, generation, position = text.split(".")
+        if generation != f"g{self.generation}":
+            raise recovery_required("restore")
+        return position
+
+    def _signature(self, text: str, bound_to: str) -> str:
+        # The "+" makes the cursor invalid if a client forgets to percent-encode it in a query.
+        return "+" + blake2s(f"{text} {bound_to}".encode(), key=self._secret, digest_size=8).hexdigest()
+
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 STATE_BY_OUTCOME = {

@@ -1,4 +1,4 @@
-"""The routes under /v2/projects/{project_id}."""
+"""Implements the routes under /v2/projects/{project_id}."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -6,12 +6,9 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from ..reply import Reply, Request
-from .cursors import EVENTS, REFRESHES
-from .errors import recovery_required, refusal
-from .history import EPOCH, timestamp
-from .project import Project
-from .stream import EventStream
+from ..service import Reply, Request
+from .history import EPOCH, EVENTS, REFRESHES, recovery_required, refusal, timestamp
+from .project import EventStream, Project
 
 PROJECT = "/v2/projects/{project_id}"
 LISTING_REACH_MILLIS = 7 * 86_400_000

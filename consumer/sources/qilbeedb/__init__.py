@@ -1,19 +1,17 @@
-"""QilbeeDB: a journal of changes to memory records, with a checkpoint for each consumer."""
+"""Follows QilbeeDB, which has a journal of changes to memory records and a checkpoint for each consumer."""
 
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from consumer.model import Witness
-from consumer.ports import Column, Journal, View
+from consumer.model import Record, Witness
+from consumer.ports import Column, View
 from consumer.reasons import Reason
-from consumer.sources.descriptor import Asked, Descriptor, Directory, Table
+from consumer.registry import Asked, Descriptor, Table
 
 if TYPE_CHECKING:
-    from consumer.base.secrets import Key
-    from consumer.doctor.results import Results
-    from consumer.losses import SourceWriter
+    from consumer.doctor import Results
     from consumer.net.network import Network
     from consumer.sources.qilbeedb.settings import QilbeeStream
     from consumer.sources.qilbeedb.source import Qilbee
@@ -40,7 +38,7 @@ VIEW = View(
 
 class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
     view = VIEW
-    complete_listing = searchable = True
+    complete_listing = takes_put_back = searchable = True
     halts_needing_dry_run = (Reason.PROTOCOL_VIOLATION, Reason.STORAGE_INCONSISTENCY)
     halts_barring_reconcile = (Reason.STORAGE_INCONSISTENCY,)
 
@@ -54,25 +52,15 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
 
         return Qilbee
 
-    async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
+    async def discover(self, network: Network, connection: Table, asked: Asked) -> list[tuple[str, Table]]:
         from consumer.sources.qilbeedb.setup import discover
 
-        return await discover(network, reach, asked)
-
-    async def first_group(self, network: Network, reach: Table, scopes: Table) -> tuple[Table, bool]:
-        from consumer.sources.qilbeedb.setup import first_group
-
-        return await first_group(network, reach, scopes)
-
-    def directory(self, settings: QilbeeStream, network: Network, key: Key | None = None) -> Directory:
-        from consumer.sources.qilbeedb.directory import Scopes
-
-        return Scopes(settings, network, key)
+        return await discover(network, connection, asked)
 
     async def doctor(
         self, source: Qilbee, network: Network, results: Results, check_position: Callable[[], Awaitable[None]]
     ) -> None:
-        from consumer.sources.qilbeedb.doctor import ServerChecks
+        from consumer.sources.qilbeedb.admin import ServerChecks
 
         if await ServerChecks(source, network, results).run():
             await check_position()
@@ -82,26 +70,10 @@ class QilbeeDescriptor(Descriptor["QilbeeStream", "Qilbee"]):
 
         return Position.of(witness).applied.sequence
 
-    def metadata_of(self, text: str) -> str:
+    def parser(self) -> Callable[[str], Record]:
         from consumer.sources.qilbeedb.wire import parse
 
-        return parse(text).metadata_json
-
-    def sources_of(self, text: str) -> list[str]:
-        from consumer.sources.qilbeedb.wire import parse
-
-        return [key for key, _ in parse(text).sources]
-
-    def journal(self, settings: QilbeeStream, network: Network, key: Key | None) -> Journal:
-        from consumer.sources.qilbeedb.journal import ScopeJournal
-
-        return ScopeJournal(self.open(settings, network, key), network.runtime.random)
-
-    def source_writer(self, settings: QilbeeStream, network: Network, key: Key | None) -> SourceWriter:
-        from consumer.sources.qilbeedb.put_back import PutBack
-        from consumer.sources.qilbeedb.writer import WriteClient
-
-        return PutBack(self.open(settings, network), WriteClient(self.open(settings, network, key)) if key else None)
+        return parse
 
 
 DESCRIPTOR = QilbeeDescriptor()

@@ -1,4 +1,7 @@
-"""What vouches for a row or a removal: the last event that the mirror applied to that record."""
+"""Encodes the last event that the mirror applied to a record. Each row and each removal mark stores one, as text.
+
+After a restore, a reconcile looks for that event in the server's feed. If it is gone, so is the mirror's version.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,8 +11,8 @@ from consumer.model import Change
 CREATED, UPDATED, REVIEWED, DELETED, SCANNED, OTHER = "curdso"
 KINDS = {"created": CREATED, "derived": CREATED, "updated": UPDATED, "reviewed": REVIEWED, "deleted": DELETED}
 LEAVES_RECORD_ALONE = "embedding_attached"
-DIGITS = 4  # of each digest
-DIGESTS = 64  # only a record with that many revisions pays for them
+DIGITS = 4  # how many digits of an event's digest are stored
+DIGESTS = 64  # how many of a record's latest events have their digits stored
 BEFORE_SCAN, UNKNOWN = 0, -1  # in place of the position of an event that we did not see
 
 
@@ -23,7 +26,7 @@ class Evidence(NamedTuple):
     written: int = 0  # only for a review: the position of the content that it reviewed
 
     def digest_of(self, revision: int) -> str:
-        """Empty unless that is one of the last few revisions."""
+        """Returns the stored digits of the event that made this revision, or "" if they are not stored."""
         start = (self.revision - revision) * DIGITS
         return self.digests[start : start + DIGITS] if start >= 0 else ""
 
@@ -36,6 +39,7 @@ def decode(text: str | None) -> Evidence | None:
 
 
 def scanned(horizon: int) -> str:
+    """Returns the evidence for a row that came from a listing, and not from an event."""
     return f"{SCANNED} 0 {horizon} {BEFORE_SCAN} "
 
 
@@ -44,14 +48,14 @@ def created(position: int, digest: str) -> str:
 
 
 def following(before: str | None, kind: str, revision: int, position: int, digest: str, at_millis: int) -> str:
-    """The evidence after one more event. `before` is None for a record of which the mirror has no trace."""
-    born = written = str(UNKNOWN if before == "" else BEFORE_SCAN)
+    """Returns the evidence after one more event. `before` is None for a record of which the mirror has no trace."""
+    born = written = UNKNOWN if before == "" else BEFORE_SCAN
     digests = digest[:DIGITS]
-    if before:  # not decoded, since this runs for every update
-        last_kind, last_revision, last_position, born, last_digests, *more = before.split(" ")
-        if int(last_revision) == revision - 1:
-            written = more[1] if last_kind == REVIEWED else last_position
-            digests += last_digests[: DIGITS * (DIGESTS - 1)]
+    if last := decode(before):
+        born = last.born
+        if last.revision == revision - 1:
+            written = last.written if last.kind == REVIEWED else last.position
+            digests += last.digests[: DIGITS * (DIGESTS - 1)]
     text = f"{kind} {revision} {position} {born} {digests}"
     return text if kind == UPDATED else f"{text} {at_millis} {written}" if kind == REVIEWED else f"{text} {at_millis}"
 

@@ -1,37 +1,163 @@
-"""The pipeline: pages are fetched, read and diagnosed ahead, while earlier ones are applied."""
+"""Fetches pages of the feed, reads their records, and diagnoses each page before it is applied.
+
+1. Fetch gets its events.
+2. Read gets the records that they name.
+3. Diagnose checks that the server's history still holds all that was read.
+4. The writer takes it, and `settle` decides what it changes.
+
+Second reads and reads for expiry join at stage 2, as a page with no events.
+"""
 
 import asyncio
-from collections.abc import Coroutine
+import math
 from functools import partial
 
-from consumer.base.on_demand import on_demand
-from consumer.base.runtime import Condition, monotonic, race
-from consumer.errors import Refetch, Retryable
+from consumer import ports
+from consumer.base.runtime import AdaptiveSize, Condition, monotonic, race
+from consumer.errors import Refetch
 from consumer.model import Verdict
-from consumer.ports import Confirmed, Due, Follower
-from consumer.sources.freshness import Freshness
-from consumer.sources.qilbeedb import settle
-from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint
-from consumer.sources.qilbeedb.client import Client
-from consumer.sources.qilbeedb.horizon import Horizon
-from consumer.sources.qilbeedb.plan import CLOCK_SECONDS, early_by_seconds, ids_to_read, noted_reads
-from consumer.sources.qilbeedb.reads import Call, Page, Reads
+from consumer.ports import Confirmed, Due, Follower, Linger
+from consumer.sources import Freshness
+from consumer.sources.qilbeedb.client import Client, ReadTimes
+from consumer.sources.qilbeedb.positions import Horizon, ServerCheckpoint, halt_for
 from consumer.sources.qilbeedb.settings import QilbeeStream
-from consumer.sources.qilbeedb.unsettled import decode
-from consumer.sources.qilbeedb.verdict import halt_for
-from consumer.sources.qilbeedb.window import Window
+from consumer.sources.qilbeedb.settle import REVISING, Page, Read, Window, decode, page_of, settle
 from consumer.sources.qilbeedb.wire import Cursor, Position
 
-PAGES_PER_LOOKUP = 6
-PAGE_BYTES = 2 * 2**20
-PARTS_MAX = 4
+UNREAD_PAGES_MAX = 6  # fetched ahead of the reads, so that those are full
+FILL_SECONDS = 0.01  # how long a read that is not full waits for the next pages of a backlog
+REMEMBERED_MAX = 40_000  # reads that are ahead of their events, for all the streams of one server; about 170 bytes each
+
+
+class Reads:
+    """Reads the records that pages name, in batches.
+
+    A page enters through `add`. It waits in `unread` until its last read has been sent, and then in `sent`.
+    """
+
+    def __init__(self, client: Client, horizon: Horizon, window: Window, signal: Condition) -> None:
+        self._client, self._horizon, self._window, self._signal = client, horizon, window, signal
+        self.unread: list[Page] = []
+        self.sent: list[Page] = []
+        self.undiagnosed: list[ReadTimes] = []  # the reads that were answered since the last diagnose was asked for
+        self._in_flight: dict[Read, set[str]] = {}  # with their ids
+        # A read shows a record's current state, so in a backlog it also covers that record's later events.
+        # Each entry has the last position that a read covers, and the revision that it showed, if any.
+        self._covered: dict[str, tuple[int, float]] = {}
+
+    def add(self, page: Page) -> None:
+        """Queues a page, and lists its ids to read.
+
+        It skips deletions, and changes that an earlier read already covers.
+        """
+        covered, tip = self._covered, self._horizon.tip
+        page.unread = [
+            key
+            for key, (at, change) in page.events.items()
+            if change.kind != "deleted" and not (key in covered and change.kind in REVISING and covered[key][0] >= at)
+        ]
+        covered.update(dict.fromkeys(page.unread, (tip.sequence, math.inf)))
+        if page.end == tip:  # No read so far covers a later event.
+            covered.clear()
+        page.unread += page.rechecks
+        if not page.unread:
+            self._client.reads.answered(0, 0)  # Without this, a backlog of deletions would keep to short pages.
+        self._window.add(page)
+        self.unread.append(page)
+        self._signal.notify()
+
+    async def run(self) -> None:
+        """Sends reads until it is cancelled, or until one of them fails."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._signal.until(self._may_send)
+                    await self._signal.until(self._is_full, FILL_SECONDS)
+                    await self._send(tasks)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        finally:
+            self._client.api.budget.remembered.pop(self, None)
+
+    async def next_answered(self) -> Page:
+        """Waits until the first page in `sent` has all its answers, and returns it."""
+        await self._signal.until(lambda: self.sent)
+        page = self.sent[0]
+        reads = set(page.reads.values())
+        await self._signal.until(lambda: all(read.records for read in reads))
+        self._forget_spent_reads(page)
+        return page
+
+    def _forget_spent_reads(self, page: Page) -> None:
+        """Forgets the reads of records that have no later events to come.
+
+        Forgetting a read too early only costs another read.
+        """
+        covered, remembered = self._covered, self._client.api.budget.remembered
+        has_room = sum(remembered.values()) < REMEMBERED_MAX
+        for key, (_, change) in page.events.items():
+            through, revision = covered.pop(key, (0, 0))
+            if key in page.reads:
+                record = page.reads[key].records[key]
+                revision = record.revision if record else math.inf
+            if revision > change.revision and change.kind != "deleted" and has_room:
+                covered[key] = through, revision
+        remembered[self] = len(covered)
+
+    def _may_send(self) -> bool:
+        """Says whether another read may be queued.
+
+        Four more than may be in flight are queued, so that the server need not wait for the event loop.
+        """
+        width = self._client.api.read_concurrency or self._client.api.budget.pacer.width
+        return bool(self.unread) and len(self._in_flight) < width + 4 and self._window.has_room(self.unread[0])
+
+    def _is_full(self) -> bool:
+        """Says whether the next read has all the ids that it can get."""
+        more_to_come = self.unread[-1].in_backlog and len(self.unread) < UNREAD_PAGES_MAX
+        return not more_to_come or sum(len(page.unread) for page in self.unread) >= self._client.ids_per_read()
+
+    async def _send(self, tasks: asyncio.TaskGroup) -> None:
+        """Fills one read with the next ids, starts it, and passes on the pages that have no ids left."""
+        read, room, ids = Read(self._horizon.tip.sequence), self._client.ids_per_read(), list[str]()
+        for page in self.unread:
+            taken, page.unread = page.unread[: room - len(ids)], page.unread[room - len(ids) :]
+            page.reads.update(dict.fromkeys(taken, read))
+            ids += taken
+            if len(ids) == room:
+                break
+        # Two reads of one record are never in flight together, so the later page always has the later answer.
+        await self._signal.until(lambda: all(sent.isdisjoint(ids) for sent in self._in_flight.values()))
+        if ids:
+            expected = int(len(ids) * self._client.reads.record_bytes)
+            self._window.charge(page, expected)
+            self._in_flight[read] = set(ids)
+            tasks.create_task(self._receive(read, ids, page, expected))
+        while self.unread and not self.unread[0].unread:
+            self.sent.append(self.unread.pop(0))
+        self._signal.notify()
+
+    async def _receive(self, read: Read, ids: list[str], payer: Page, expected: int) -> None:
+        """Waits for the answer. Its memory is charged to `payer`, the last page that uses it."""
+        answer = await self._client.read(list(dict.fromkeys(ids)))
+        read.records, read.evaluated_at_millis = answer.records, answer.evaluated_at_millis
+        del self._in_flight[read]
+        self._window.charge(payer, answer.size - expected)
+        self.undiagnosed.append(answer.span)
+        self._signal.notify()
+
+
+STEP_PAGES_MAX = 12  # the writer applies this many at once, as one batch for a handler
+TRANSACTION_PAGES_MAX = 96  # about 24,000 events
+PAGE_BYTES = 2 * 2**20  # of records, since the oldest page is read whatever the budget says
 RECHECK_IDS_MAX = 2000
-GATHER_SECONDS = 0.2  # in a backlog, how long to wait for more pages to share a diagnose and a transaction
-SHARE_SECONDS = 0.02  # while a write is under way, how long pages wait for others to share a lookup
 BUSY_POLL_SECONDS = 0.04
+CLOCK_SECONDS = 60  # the longest wait that is worked out from a wall clock, ours or the server's
 
 
-class Feed:
+class Feed(ports.Feed):
+    """Runs the four stages for one stream, from a diagnosed position."""
+
     def __init__(
         self,
         settings: QilbeeStream,
@@ -44,11 +170,16 @@ class Feed:
         *,
         once: bool,
     ) -> None:
-        self._settings, self._client, self._budget = settings, client, client.api.budget
-        self._checkpoint, self._follower = checkpoint, follower
+        self._settings, self._client, self._checkpoint, self._follower = settings, client, checkpoint, follower
         self._horizon, self._signal = Horizon(client, tip), Condition()
-        self._reads = Reads(client, self._horizon, self._signal, self._urgent, self._at_tip)
-        self._window = Window(self._budget, follower.short_of_memory, after_error=client.feed_interrupted)
+        self._window = Window(client.api.budget, self._signal)
+        self._reads = Reads(client, self._horizon, self._window, self._signal)
+        self._loop = asyncio.get_running_loop()
+        self._confirmed: list[Page] = []  # diagnosed, and waiting for the writer
+        self._step: list[Page] = []  # the pages that the writer took last
+        self._step_size, self._step_began = AdaptiveSize(1, STEP_PAGES_MAX), 0
+        # Transactions start at one page and then grow, so that one that fails now and then still lets pages through.
+        self._transaction_pages, self._transaction_pages_max = 0, 1
         self._fetched = position.applied
         self._taken = self._stored = position
         self._goal = tip if once else None
@@ -59,122 +190,138 @@ class Feed:
 
     async def run(self) -> None:
         try:
-            await race(
-                self._fetch(), self._recheck(), on_demand(self._signal, self._window.unconfirmed, self._read_pages)
-            )
-        except Retryable:
-            self._client.feed_interrupted = True
-            raise
+            await race(self._fetch(), self._reads.run(), self._confirm(), self._recheck())
         finally:
+            self._confirmed = []
             self._window.close()
-            self._reads.close()
 
-    async def confirmed(self) -> Confirmed | None:
-        self._retire()
-        await self._signal.until(lambda: self._window.confirmed or self._finished)
-        if self._finished:
-            return None
-        pages = self._window.take()
-        applied = next((page.end for page in reversed(pages) if page.end), self._stored.applied)
-        self._taken = Position(applied, pages[-1].horizon or applied)
-        return partial(settle.settle, pages, self._taken)
+    # Stage 1: fetch.
 
     async def _fetch(self) -> None:
+        """Fetches up to the diagnosed tip. Once there, it polls for a new tip, less and less often."""
         delay = BUSY_POLL_SECONDS * 2
         while True:
-            await self._signal.until(lambda: self._window.has_room() and self._fetched != self._goal)
+            await self._signal.until(self._may_fetch)
             through = self._goal or self._horizon.tip
             if self._fetched != through:
                 await self._fetch_page(through)
                 delay = BUSY_POLL_SECONDS
             if self._fetched == through and not self._goal:
-                await asyncio.sleep(min(delay, self._settings.poll_seconds))
-                if delay > BUSY_POLL_SECONDS:
-                    await self._budget.idle_turn()
-                await self._diagnose([])
+                hurried = await self._follower.rest(min(delay, self._settings.poll_seconds))
+                if delay > BUSY_POLL_SECONDS and not hurried:
+                    await self._follower.rest(self._client.api.budget.reserve_idle_poll())
+                await self._diagnose()
                 delay = min(delay * 2, 3600)
 
+    def _may_fetch(self) -> bool:
+        return self._fetched != self._goal and len(self._reads.unread) < UNREAD_PAGES_MAX and self._window.has_room()
+
     async def _fetch_page(self, through: Cursor) -> None:
-        """Where records are large, or their size is not known yet, it is applied in parts."""
-        part = self._client.reads.records(PAGE_BYTES)
-        entries = await self._client.changes(self._fetched, through, min(self._settings.page_size, part * PARTS_MAX))
-        pages = [settle.page_of(entries[start : start + part]) for start in range(0, len(entries), part)]
+        """Fetches one page. It is a short one where records are large, or their size is not known yet."""
+        limit = min(self._settings.page_size, self._client.reads.records(PAGE_BYTES))
+        entries = await self._client.changes(self._fetched, through, limit)
         self._fetched = entries[-1].cursor
-        self._window.unplanned += pages
-        self._window.admit(pages)
-        self._signal.notify()
+        self._reads.add(page_of(entries, through))
 
-    def _read_pages(self) -> list[Coroutine[None, None, None]]:
-        return [self._plan(), self._confirm(), *self._reads.workers()]
-
-    async def _plan(self) -> None:
-        """A stage of its own, since it may wait for the mirror, and the next fetch should not."""
-        while True:
-            await self._signal.until(lambda: self._window.unplanned)
-            await self._signal.until(self._worth_a_lookup, SHARE_SECONDS)
-            pages = list(self._window.unplanned)
-            noted = await noted_reads(pages, self._reads.latest, self._follower)
-            for page in pages:
-                ids = await ids_to_read(page, self._reads.latest, noted, self._signal)
-                self._queue(self._window.unplanned.pop(0), ids)
+    # Stage 3: diagnose. Stage 2 is `Reads`.
 
     async def _confirm(self) -> None:
-        """One diagnose confirms all the pages whose reads were answered before it was sent."""
+        """Gives each page a diagnose of its own, which is sent after its reads were answered."""
         while True:
-            await self._signal.until(lambda: self._window.reading and self._window.reading[0].answered())
-            await self._signal.until(self._gathered, GATHER_SECONDS)
-            pages = self._window.answered()
-            horizon = await self._diagnose([call for page in pages for call in page.calls])
-            for page in pages:
-                page.horizon = horizon
-                self._window.confirmed.append(self._window.reading.pop(0))
+            page = await self._reads.next_answered()
+            page.horizon = await self._diagnose()
+            self._confirmed.append(self._reads.sent.pop(0))
             self._signal.notify()
 
-    async def _diagnose(self, calls: list[Call]) -> Cursor:
-        receipt, edges = self._checkpoint.current, self._checkpoint.edges
+    async def _diagnose(self) -> Cursor:
+        """Checks the history and the checkpoint, tells the engine how far behind we are, and returns the new tip."""
+        receipt, commit_phase = self._checkpoint.current, self._checkpoint.commit_phase
         asked_millis = self._follower.now_millis()
-        seen = await self._horizon.advance([call.answer.span for call in calls if call.answer])
+        reads, self._reads.undiagnosed = self._reads.undiagnosed, []
+        seen = await self._horizon.advance(reads)
         if halt := halt_for(seen, self._taken, receipt):
-            raise Refetch(halt.message)  # a check with nothing in flight decides
-        self._checkpoint.saw(seen.checkpoint, edges)
+            raise Refetch(halt.message)  # only a diagnose with nothing in flight may halt
+        self._checkpoint.saw(seen.checkpoint, commit_phase)
         self._freshness.saw(self._horizon.tip.sequence, asked_millis)
-        waiting = (page.changes for pages in self._window.stages() for page in pages)
-        oldest = next((changes[0].at_millis for changes in waiting if changes), None)
+        oldest = next((page.changes[0].at_millis for page in self._window.pages if page.changes), None)
         lag = 0 if oldest is None else max(0, self._client.api.now() - oldest / 1000)
-        idle = not self._window.held() and self._fetched == self._horizon.tip
+        idle = not self._window.pages and self._fetched == self._horizon.tip
         self._follower.diagnosed(Verdict(seen.pending_positions, lag, idle))
         return self._horizon.tip
+
+    # Stage 4: the writer's side.
+
+    async def confirmed(self) -> Confirmed | None:
+        await self._signal.until(lambda: self._confirmed or self._finished)
+        return self._take()
+
+    def more(self, linger: Linger) -> Confirmed | None:
+        """Frees the pages just written. In a backlog it returns the next ones, until the transaction is full."""
+        self._step_size.took((self._follower.now_millis() - self._step_began) / 1000)
+        self._loop.call_soon_threadsafe(self._window.release, self._step)
+        if self._step[-1].in_backlog and self._transaction_pages < self._transaction_pages_max:
+            return self._take() if linger(self._has_step) else None
+        return None
+
+    async def committed(self) -> None:
+        del self._window.pages[: self._transaction_pages]
+        self._transaction_pages, self._stored = 0, self._taken
+        self._transaction_pages_max = min(4 * self._transaction_pages_max, TRANSACTION_PAGES_MAX)
+        self._freshness.applied(self._stored.applied.sequence)
+        self._signal.notify()
+
+    def _has_step(self) -> bool:
+        """Says whether a full step of pages is confirmed. If no more pages are being read, one page is enough."""
+        return len(self._confirmed) >= (self._step_size.size if self._reads.sent else 1)
+
+    def _take(self) -> Confirmed | None:
+        """Takes the next confirmed pages. The writer's thread may call it, while the event loop appends others."""
+        confirmed = self._confirmed
+        if not (pages := confirmed[: self._step_size.size]):
+            return None
+        del confirmed[: len(pages)]
+        self._step, self._step_began = pages, self._follower.now_millis()
+        self._transaction_pages += len(pages)
+        applied = next((page.end for page in reversed(pages) if page.end), self._taken.applied)
+        self._taken = Position(applied, pages[-1].horizon or applied)
+        return partial(settle, pages, self._taken)
+
+    # Second reads, and reads for expiry.
 
     async def _recheck(self) -> None:
         """Makes the second reads that have fallen due, and the reads of rows that have expired."""
         started = self._client.api.now()
         while True:
-            stored, drained = self._stored, not self._window.held()
+            stored, drained = self._stored, not self._window.pages
             due = await self._due(stored.applied, self._expired_by(started))
-            wanted = dict.fromkeys(due.expired) | {key: decode(text) for key, text in due.notes.items()}
-            page = Page(rechecks={key: note for key, note in wanted.items() if key not in self._reads.latest})
-            if page.rechecks:
-                await self._read_again(page, due)
+            if due.expired or due.notes:
+                await self._read_again(due)
             elif drained and stored is self._stored and stored.applied == self._goal:
                 await self._finish_or_extend(due)
             else:
                 await self._signal.until(partial(self._has_moved, stored), self._seconds_to_next_expiry(due))
 
+    async def _due(self, applied: Cursor, expired_by: int) -> Due:
+        limit = min(RECHECK_IDS_MAX, self._client.reads.records(PAGE_BYTES))
+        return await self._follower.look(lambda mirror: mirror.due(applied.sequence, expired_by, limit))
+
     def _expired_by(self, started: float) -> int:
-        """`run --once` leaves out what expires while it runs, so that it ends."""
+        """Returns the time up to which rows count as expired. `run --once` keeps its start, so that it ends."""
         if monotonic() < self._expiry_paused_until:
             return -(2**63)
         return int((started if self._goal else self._client.api.now()) * 1000)
 
-    async def _read_again(self, page: Page, due: Due) -> None:
-        self._window.admit([page])
-        self._queue(page, list(page.rechecks))
-        await self._signal.until(partial(self._window.lacks, page))
-        if pause := early_by_seconds(page, due):
+    async def _read_again(self, due: Due) -> None:
+        """Sends the due ids through the pipeline as a page with no events, and waits until it is committed."""
+        page = Page(rechecks=dict.fromkeys(due.expired) | {key: decode(text) for key, text in due.notes.items()})
+        reads = page.reads
+        self._reads.add(page)
+        await self._signal.until(lambda: page not in self._window.pages)
+        if pause := early_by_seconds(reads, due):
             self._expiry_paused_until = monotonic() + (CLOCK_SECONDS if self._goal else pause)
 
     async def _finish_or_extend(self, due: Due) -> None:
-        """At the goal of `run --once`. It moves once, just far enough for every unsettled read to fall due."""
+        """Ends `run --once` at its goal. The goal moves once, just far enough for every unsettled read to fall due."""
         if self._extended or not due.any_notes:
             self._finished = True
         else:
@@ -188,46 +335,14 @@ class Feed:
         seconds = max(due.next_expiry_millis / 1000 - self._client.api.now(), self._expiry_paused_until - monotonic())
         return min(max(seconds, BUSY_POLL_SECONDS), CLOCK_SECONDS)
 
-    async def _due(self, applied: Cursor, expired_by: int) -> Due:
-        limit = min(RECHECK_IDS_MAX, self._client.reads.records(PAGE_BYTES))
-        return await self._follower.look(lambda mirror: mirror.due(applied.sequence, expired_by, limit))
-
-    def _queue(self, page: Page, ids: list[str]) -> None:
-        self._reads.want(page, ids)
-        self._window.reading.append(page)
-        self._signal.notify()
-
-    def _retire(self) -> None:
-        if self._window.applying:
-            for page in (pages := self._window.retire()):
-                self._reads.release(page)
-            # In place, since the engine still holds the list; and soon, so that the next write starts first.
-            asyncio.get_running_loop().call_soon(pages.clear)
-            self._stored = self._taken
-            self._freshness.applied(self._stored.applied.sequence)
-            self._signal.notify()
-
-    def _worth_a_lookup(self) -> bool:
-        window = self._window
-        return not (window.applying and self._is_fetching()) or len(window.unplanned) >= PAGES_PER_LOOKUP
-
-    def _gathered(self) -> bool:
-        window, answered = self._window, len(self._window.answered())
-        more_coming = answered < window.unconfirmed() or self._is_fetching()
-        return answered >= window.pages_per_write or not more_coming or self._reads.stalled()
-
-    def _urgent(self, call: Call) -> bool:
-        window = self._window
-        return not (window.confirmed or window.applying) and call in window.reading[0].calls
-
-    def _is_fetching(self) -> bool:
-        return self._window.has_room() and not self._has_fetched_all()
-
-    def _at_tip(self) -> bool:
-        return not self._window.unplanned and self._has_fetched_all()
-
-    def _has_fetched_all(self) -> bool:
-        return self._fetched == (self._goal or self._horizon.tip)
-
     def _has_moved(self, since: Position) -> bool:
         return self._stored is not since
+
+
+def early_by_seconds(reads: dict[str, Read], due: Due) -> float:
+    """Returns how long to wait before asking about expiry again, if our clock runs ahead of the server's."""
+    for key, expiry in due.expired.items():
+        record = reads[key].records[key]
+        if record and (record.sources or record.valid_until_millis == expiry):
+            return min(max(1, (expiry - reads[key].evaluated_at_millis) / 1000), CLOCK_SECONDS)
+    return 0

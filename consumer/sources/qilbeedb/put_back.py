@@ -1,189 +1,209 @@
-"""Chooses the next write for a kept row, and sends it. It never overwrites or ends what came after the restore."""
+"""Compares a kept row with what the server has now, and chooses the write that brings it back.
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+The choice rests only on the server's present state, so it is right after a kill, and after any number of restores. It
+never overwrites or ends what a client has written since the row was lost.
+"""
 
-import msgspec
-from msgspec.structs import replace
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Literal
 
-from consumer.base.runtime import monotonic
-from consumer.base.scratch import Scratch
-from consumer.errors import Diverged, Halt
-from consumer.losses import KIND_OF, Kind, SourceWriter, Task, Version, Why, Write
-from consumer.model import Record, Witness
-from consumer.reasons import Reason
+from msgspec import Raw
+
+from consumer.base.files import Scratch
+from consumer.losses import ORIGIN, Family, Kept, review_of, same_payload
+from consumer.model import Record
 from consumer.sources import UNDECODABLE
-from consumer.sources.qilbeedb import causes, commands
-from consumer.sources.qilbeedb.events import Event, Events
-from consumer.sources.qilbeedb.fork import holds
-from consumer.sources.qilbeedb.horizon import tip_of
+from consumer.sources.qilbeedb import evidence, surviving, writes
+from consumer.sources.qilbeedb.positions import holds, tip_of
 from consumer.sources.qilbeedb.source import Qilbee
-from consumer.sources.qilbeedb.survey import Since
-from consumer.sources.qilbeedb.wire import Cursor, Entry, Position
-from consumer.sources.qilbeedb.writer import WriteClient
+from consumer.sources.qilbeedb.surviving import Current, Events
+from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
+from consumer.sources.qilbeedb.writes import Refusal, Version, Write, WriteClient
 
 CITED = "CREATE TABLE cited (record_id TEXT PRIMARY KEY, position TEXT) WITHOUT ROWID"
+PLANNED = "planned"  # stands for the digest of a write that a plan only supposes
+
+Why = (
+    Refusal
+    | Literal["conflict", "unknown", "superseded", "not_selected", "too_recent", "expired", "ends_derived", "hidden"]
+)
+"""Why a kept row is left alone."""
+
+Decision = Write | Version | Why
+"""A write to send, or the version by which the server already has the row, or why the row is left alone."""
 
 
-class PutBack(SourceWriter):
-    """It reads with the stream's own key, so a plan needs no other."""
+class Planner:
+    """Reads with the stream's own key, so that a plan needs no other.
+
+    `ended_before` returns those of some derived records that the mirror has already seen end with their sources.
+    """
 
     _events: Events
+    _baseline: Cursor
 
-    def __init__(self, source: Qilbee, writer: WriteClient | None) -> None:
-        self._source, self._client, self._writer = source, source.client, writer
-        self._since: dict[str | None, int] = {}  # by a kept row's evidence
-        self._cited = Scratch(CITED)  # for each record, where the last derived record that needs it was made
-        self._ours: set[str] = set()  # written since the last catch-up
-        self._skew_millis = self._baseline = 0
+    def __init__(
+        self,
+        source: Qilbee,
+        writer: WriteClient | None,
+        ended_before: Callable[[Collection[str]], Awaitable[Collection[str]]],
+    ) -> None:
+        self._source, self._client, self._writer, self._ended_before = source, source.client, writer, ended_before
+        self._forks: dict[str | None, Cursor] = {}
+        self._cited = Scratch(CITED)  # for each record, the position of the last derived record that needs it
+        self._records: Mapping[str, Record | None] = {}
+        self._now_millis = 0
 
-    async def identify(self) -> tuple[str, Mapping[Kind, str]]:
-        return await self._keyed().identify()
+    async def begin(self, forks: Collection[str]) -> None:
+        """Starts at the earliest of these forks. Only the whole feed will do for a fork that the server has lost."""
+        seen, _ = await self._client.diagnose(None)
+        self._baseline = seen.baseline or tip_of(seen)
+        for text in forks:
+            cursor = surviving.fork_cursor(text)
+            self._forks[text] = cursor if await holds(self._client, cursor) else self._baseline
+        self._events = Events(self._client, min([*self._forks.values(), tip_of(seen)], key=lambda it: it.sequence))
 
-    async def begin(self, witness: Witness, evidence: Sequence[str]) -> None:
-        await self._source.identify()
-        baseline, start = await self._diagnose(witness)
-        asked_at = monotonic()
-        self._skew_millis = await self._source.now_millis() - int(asked_at * 1000)
-        held: dict[Cursor, bool] = {}
-        fallback, self._baseline = baseline, baseline.sequence
-        for text in reversed(evidence):  # a later restore may have gone back past an earlier fork
-            since = msgspec.json.decode(text, type=Since)
-            if since.fork not in held:
-                held[since.fork] = await holds(self._client, since.fork)
-            fallback = since.fork if held[since.fork] else fallback
-            self._since[text] = since.position if held[since.fork] else fallback.sequence
-            start = min(start, fallback, key=lambda cursor: cursor.sequence)
-        self._events, self._cited = Events(self._client, start), Scratch(CITED)
-
-    async def catch_up(self, witness: Witness, sent: Sequence[Write]) -> AsyncIterator[None]:
-        _, tip = await self._diagnose(witness)
+    async def read_feed(self, tip: Cursor | None = None) -> None:
+        """Reads up to `tip`, or to the server's own. Raises `Diverged` if the server has lost what was read before."""
         while await self._events.read(tip, self._note_derived):
-            yield
-        self._ours.clear()
-        if not all(map(self._event_of, sent)):
-            raise Diverged("The server has lost a write that it had just acknowledged.")
-
-    def took_effect(self, write: Write) -> bool:
-        """A second restore may have lost it, and the application may have written the same revision since."""
-        event = self._event_of(write)
-        return event is not None and (write.kind == "creates" or event.at_millis == write.at_millis)
-
-    def is_applied(self, write: Write, witness: Witness) -> bool:
-        event = self._event_of(write)
-        return event is not None and event.position <= Position.of(witness).applied.sequence
-
-    def same_payload(self, one: Record, other: Record) -> bool:
-        return causes.same_payload(one, other)
-
-    async def next_write(self, task: Task) -> Write | Why:
-        try:
-            write = await self._choose(task)
-        except (*UNDECODABLE, OverflowError):  # JSON that we can store, but no server would take
-            return "refused"
-        if isinstance(write, Write) and len(write.command.encode()) > commands.BODY_BYTES_MAX:
-            return "too_large"
-        return write
-
-    async def objection(self, task: Task, write: Write) -> Why | None:
-        """The server itself refuses to overwrite, but ends derived records without a word."""
-        if write.kind == "creates":
-            return None
-        await self._read_on()
-        key = task.versions[0].record_id if task.done else task.record_id
-        last = self._events.last(key)
-        can_apply = last is None or last.revision < write.revision
-        return "ends_derived" if can_apply and self._is_cited(task, key) else None
-
-    async def send(self, write: Write) -> Write | Why:
-        receipt = await self._keyed().send(write)
-        if isinstance(receipt, str):
-            return receipt
-        self._ours.add(receipt.record_id)
-        return replace(write, record_id=receipt.record_id, revision=receipt.revision, at_millis=receipt.at_millis)
-
-    async def _choose(self, task: Task) -> Write | Why:
-        scope, record = self._client.scope, task.record
-        kind: Kind = "reviews" if task.done else KIND_OF[task.loss.cause]
-        stored = commands.parts(record) if record else None
-        last = kind == "reviews" or not (stored and stored.review)
-        expiry = record.valid_until_millis if record else None
-        if expiry is not None and expiry <= monotonic() * 1000 + self._skew_millis and not task.unanswered:
-            return "expired"
-        if record and stored and kind == "creates":
-            if self._events.last(task.record_id):  # a later restore brought it back
-                return "changed"
-            if record.revision > 1 and await self._predates_journal(task):
-                return "unknown"
-            if not (task.unanswered or all(self._is_intact(task, source) for source in task.versions)):
-                return "source_changed"
-            return Write(kind, commands.create(scope, record, stored, task.versions), last)
-        target = task.versions[0] if task.done else await self._target(task)
-        if task.unanswered and self._has_changed(task, target):
-            return task.unanswered  # perhaps by this very command, which cannot overwrite anything
-        if isinstance(target, str):
-            return target
-        if self._has_changed(task, target):
-            return "changed"
-        if self._is_cited(task, target.record_id):
-            return "ends_derived"
-        if kind == "deletes":
-            command = commands.delete(scope, task, target)
-        elif kind == "reviews":
-            command = commands.review(scope, task, target, stored.review if stored else None)
-        elif stored:
-            command = commands.update(scope, task, target, stored)
-        else:  # an update that left no text made the record expire
-            return "expired"
-        return Write(kind, command, last, target.revision + 1)
-
-    async def _target(self, task: Task) -> Version | Why:
-        """The record's present revision. Only a reviewer may ask for a hidden one's."""
-        key, last = task.record_id, self._events.last(task.record_id)
-        if revision := last.revision if last else task.held.get(key):
-            return Version(key, revision)
-        if self._writer is None:
-            return Version(key, 0)
-        revision = await self._writer.revision_of(key)
-        await self._read_on()  # that revision may be a new write's
-        return Version(key, revision) if revision else "hidden"
-
-    async def _predates_journal(self, task: Task) -> bool:
-        """Whether the backup had the record after all: hidden, so not listed, and with no event to name it."""
-        unnamed = self._since[task.loss.evidence] == self._baseline
-        return bool(unnamed and self._writer and await self._writer.revision_of(task.record_id))
-
-    async def _read_on(self) -> None:
-        while await self._events.read(None, self._note_derived):
             pass
 
-    def _is_cited(self, task: Task, record_id: str) -> bool:
-        """Whether a derived record that was made since the restore needs this one."""
-        found = self._cited.rows("SELECT position FROM cited WHERE record_id = ?", record_id)
-        return any(int(position) > self._since[task.loss.evidence] for (position,) in found)
+    async def read(self, ids: Sequence[str]) -> None:
+        """Reads the records that the next decisions are about, and then every event that they could show."""
+        reading = await self._source.read(ids)
+        await self.read_feed(Position.of(reading.witness).horizon)
+        self._records, self._now_millis = reading.records, reading.evaluated_at_millis
 
-    def _has_changed(self, task: Task, version: Version | Why) -> bool:
-        """Whether the server has moved past this version of a record, or the one that it had at the restore."""
-        if isinstance(version, str):
+    def in_feed(self, record_id: str, revision: int) -> Version:
+        """Returns that version, with the digest and the position of its event if we have read one."""
+        event = self._events.at_revision(record_id, revision)
+        return Version(record_id, revision, event.digest, event.position) if event else Version(record_id, revision)
+
+    def written(self, row: Kept) -> Version | None:
+        """Returns the version that an earlier put-back wrote for the row, unless a restore has lost that too."""
+        version = self.in_feed(row.new_id, row.new_revision or 0) if row.new_id else None
+        return version if version and version.digest and version.digest == row.new_event else None
+
+    async def decide(self, row: Kept, family: Family, sources: Sequence[Version] | None) -> Decision:
+        """`sources` are the present versions of what the lost record was derived from, or None if one is gone."""
+        current = self._events.current([row.record_id, *family.ids], self._records)
+        try:
+            if row.record:
+                decision = await self._restore(row, self._source.parse(row.record), family, current, sources)
+            else:
+                decision = await self._end(row, family, current)
+        except (*UNDECODABLE, OverflowError):  # JSON that we can store, but that no server would take
+            return "refused"
+        if isinstance(decision, Write) and len(decision.command) > writes.BODY_BYTES_MAX:
+            return "too_large"
+        return "ends_derived" if isinstance(decision, Write) and self.ends_derived(row, decision) else decision
+
+    def ends_derived(self, row: Kept, write: Write) -> bool:
+        """Returns whether the write would end a derived record that a client may have made since the row was lost.
+
+        The server refuses to overwrite a later write, but it ends derived records without a word.
+        """
+        found = self._cited.rows("SELECT position FROM cited WHERE record_id = ?", write.record_id)
+        return any(int(position) > self._forks[row.fork].sequence for (position,) in found)
+
+    async def _end(self, row: Kept, family: Family, current: Current) -> Decision:
+        """Chooses the write that deletes, rejects or expires a record again."""
+        scope, record = self._client.scope, current.record
+        if current.is_deleted or not (record or row.cause == "lost_delete"):
+            return self._as_it_is(current)
+        if not self._is_untouched(row, family, current):
+            return "changed"
+        target = await self._target(row, current)
+        if not isinstance(target, Version):
+            return target or self._as_it_is(current)
+        if record and row.cause == "lost_update":  # the lost expiry went with the row, so any past time must do
+            expiry = Raw(writes.encode(min(record.modified_at_millis or 0, self._now_millis)))
+            payload = writes.payload_of(record, marked=False) | {"valid_until_millis": expiry}
+            return writes.update(scope, target, payload, None)
+        is_delete = row.cause == "lost_delete"
+        return writes.delete(scope, target) if is_delete else writes.review(scope, target, writes.LOST_REJECTION)
+
+    async def _restore(
+        self, row: Kept, lost: Record, family: Family, current: Current, sources: Sequence[Version] | None
+    ) -> Decision:
+        """Chooses the next write that gives the server a lost version again."""
+        scope, record, review = self._client.scope, current.record, review_of(lost.json)
+        has_payload = record is not None and same_payload(lost.json, record.json)
+        has_expired = surviving.has_expired(lost, self._now_millis)
+        if record and has_payload and review_of(record.json) == review:
+            return self._as_it_is(current)
+        half_done = record and has_payload and review_of(record.json) is None  # by a put-back that was killed
+        if current.is_deleted or not (half_done or self._is_untouched(row, family, current)):
+            return self._as_it_is(current) if has_expired and not record else "changed"
+        target = await self._target(row, current)
+        if isinstance(target, str):
+            return target
+        if target is None:
+            if has_expired and not row.sender:
+                return "expired"
+            if sources is None or not all(self._is_intact(row, source) for source in sources):
+                return "source_changed"
+            if await self._has_forgotten_original(lost, family):
+                return "unknown"
+            # All versions of a family share one key, so the server itself refuses to create it twice.
+            return writes.create(scope, row.create_key or f"put-back:{family.ids[0]}", lost, sources, review)
+        if review and (has_payload or lost.sources or (row.cause == "lost_review" and not record)):
+            return writes.review(scope, target, review)
+        if lost.sources:  # a derived record cannot be updated
+            return "source_changed"
+        is_copy = target.record_id not in (lost.record_id, family.ids[0])
+        return writes.update(scope, target, writes.payload_of(lost, marked=is_copy), review)
+
+    async def _target(self, row: Kept, current: Current) -> Version | Why | None:
+        """Returns the version to write over, or None if the server's history does not have the record."""
+        if known := current.record or current.last:
+            return Version(current.record_id, known.revision)
+        fork, is_create = self._forks[row.fork], row.cause == "lost_create"
+        born = last_event.born if (last_event := evidence.decode(row.last_event)) else evidence.UNKNOWN
+        if born > evidence.BEFORE_SCAN and (born > fork.sequence or fork == self._baseline):
+            return None
+        # A backup from before the journal may hold a hidden version of the record, with no event to name it.
+        if is_create and not (fork == self._baseline and (row.revision or 0) > 1):
+            return None
+        if self._writer is None:  # a plan with no key supposes that the cause is right
+            return None if is_create else Version(row.record_id, 0)
+        if "reviews" in self._writer.lacks:
+            return "unknown" if is_create else "hidden"
+        state = await self._writer.state_of(row.record_id)
+        await self.read_feed()  # that revision may be a new write's
+        if state and (state.deleted or self._events.last(row.record_id)):
+            return "changed"
+        return None if state is None else "unknown" if is_create else Version(row.record_id, state.revision)
+
+    async def _has_forgotten_original(self, lost: Record, family: Family) -> bool:
+        """Returns whether the lost record calls itself a copy of one that the server has, and that we do not know.
+
+        A restore of the mirror can forget a put-back. Creating the copy again would then double the original.
+        """
+        if not (found := ORIGIN.search(lost.metadata_json)) or found[1] in family.ids:
             return False
-        last = self._events.last(version.record_id)
-        if last is None:
-            return False
-        return last.revision > version.revision if version.put_back else last.position > self._since[task.loss.evidence]
+        return bool(self._events.last(found[1]) or (await self._source.read([found[1]])).records[found[1]])
 
-    def _is_intact(self, task: Task, source: Version) -> bool:
-        is_held = source.put_back or task.held.get(source.record_id) == source.revision
-        return is_held and not self._has_changed(task, source)
+    def _as_it_is(self, current: Current) -> Version:
+        known = current.record or current.last
+        return self.in_feed(current.record_id, known.revision if known else 0)
 
-    def _event_of(self, write: Write) -> Event | None:
-        return self._events.at_revision(write.record_id, write.revision) if write.record_id else None
+    def _is_untouched(self, row: Kept, family: Family, current: Current) -> bool:
+        return surviving.is_earlier(current.last, self._forks[row.fork].sequence, family.rows)
 
-    async def _note_derived(self, entries: list[Entry]) -> None:
-        """A derived record ends with any of its ancestors, so each generation is read in turn."""
-        made = {
-            entry.change.record_id: entry.cursor.sequence
-            for entry in entries
-            if entry.change.kind == "derived" and entry.change.record_id not in self._ours
-        }
+    def _is_intact(self, row: Kept, source: Version) -> bool:
+        """Returns whether a source is still what the row cited. After a restore, one revision can name two bodies."""
+        record, last = self._records.get(source.record_id), self._events.last(source.record_id)
+        if source.digest == PLANNED or not (record and record.revision == source.revision):
+            return source.digest == PLANNED
+        is_ours = last is not None and source.digest is not None and last.digest.startswith(source.digest)
+        return is_ours or surviving.is_earlier(last, self._forks[row.fork].sequence, ())
+
+    async def _note_derived(self, entries: list[FeedEntry]) -> None:
+        """Notes what each new derived record needs. It ends with any of its ancestors, so each generation is read."""
+        made = {entry.change.record_id: entry.cursor.sequence for entry in entries if entry.change.kind == "derived"}
+        for key in await self._ended_before(made) if made else ():
+            del made[key]
         needed: dict[str, int] = {}
         while made:
             keys = list(made)[: self._client.ids_per_read()]
@@ -193,15 +213,3 @@ class PutBack(SourceWriter):
                     if needed.get(source, -1) < position:
                         needed[source] = made[source] = position
         self._cited.put("cited", ((key, str(position)) for key, position in needed.items()))
-
-    async def _diagnose(self, witness: Witness) -> tuple[Cursor, Cursor]:
-        """The baseline and the tip."""
-        seen, _ = await self._client.diagnose(Position.of(witness).horizon)
-        if seen.witness_status != "compatible":
-            raise Halt(Reason.HISTORY_INCOMPATIBLE, "The server no longer holds all that the mirror has applied.")
-        return seen.baseline or tip_of(seen), tip_of(seen)
-
-    def _keyed(self) -> WriteClient:
-        if self._writer is None:
-            raise RuntimeError("Writing needs a writer's key.")
-        return self._writer

@@ -4,40 +4,44 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from consumer.base import globs
-from consumer.config import members, values
-from consumer.config.members import Member, ScopeFields
-from consumer.config.remote import Section
-from consumer.config.settings import BaseGroup, BaseStream
+from consumer.base import selection
+from consumer.config import values
+from consumer.config.settings import BaseGroup, BaseStream, Member, ScopeFields, Section, name_for, scope_as_text
 from consumer.model import Indexing
 
 
 class Scope(Section):
-    project_id: values.Identifier
-    mission_id: values.Identifier | None = None
-    agent_id: values.Identifier
-    visibility: Literal["shared", "private"]
+    project_id: values.Identifier = Field(description="The project.")
+    mission_id: values.Identifier | None = Field(None, description="The mission. Having none is a scope of its own.")
+    agent_id: values.Identifier = Field(description="The agent.")
+    visibility: Literal["shared", "private"] = Field(description='Either `"shared"` or `"private"`.')
 
 
 class ScopeGlobs(Section):
-    project_id: values.Globs = "*"
-    mission_id: values.Globs = "*"  # a scope with no mission is matched as ""
-    agent_id: values.Globs = "*"
-    visibility: Literal["shared", "private", "*"] = "shared"
+    project_id: values.Globs = Field("*", description="The projects.")
+    mission_id: values.Globs = Field("*", description='The missions. A scope with no mission matches `""` and `"*"`.')
+    agent_id: values.Globs = Field("*", description="The agents.")
+    visibility: Literal["shared", "private", "*"] = Field("shared", description='It may also be `"private"` or `"*"`.')
 
 
 class QilbeeSettings(BaseStream):
     """What a stream and a group both have."""
 
     source: Literal["qilbeedb"]
-    api_key_env: values.Variable = "QILBEE_API_KEY"
-    tenant_id: values.Identifier
-    subject_id: values.Identifier
-    search: bool = True
-    stemming: bool = False
-    page_size: int = Field(256, ge=1, le=256)
-    read_concurrency: int | None = Field(None, ge=1, le=64)
-    commit_seconds: float | None = Field(None, ge=0, le=3600)
+    api_key_env: values.Variable = Field(
+        "QILBEE_API_KEY", description="The variable that holds the key, if no file does."
+    )
+    tenant_id: values.Identifier = Field(description="The key's tenant.")
+    subject_id: values.Identifier = Field(description="The key's subject.")
+    search: bool = Field(True, description="Keeps a search index.")
+    stemming: bool = Field(False, description="Lets a search find other forms of an English word.")
+    page_size: int = Field(256, ge=1, le=256, description="The number of events in a page.")
+    read_concurrency: int | None = Field(
+        None, ge=1, le=64, description="Fixes the number of reads in flight, which is otherwise paced."
+    )
+    commit_seconds: float | None = Field(
+        None, ge=0, le=3600, description="Fixes the least time between checkpoint commits."
+    )
 
     def reserved_headers(self) -> tuple[str, ...]:
         return ("authorization",)
@@ -52,12 +56,14 @@ class QilbeeSettings(BaseStream):
 
     def place_of(self, scope: ScopeFields, owner: str | None = None) -> object:
         owner = (owner or self.subject_id) if scope["visibility"] == "private" else None
-        return self.url, self.tenant_id, members.as_text(scope), owner
+        return self.url, self.tenant_id, scope_as_text(scope), owner
 
 
 class QilbeeStream(QilbeeSettings):
-    scope: Scope
-    consumer_id: Annotated[str, AfterValidator(values.identifier(128))]
+    scope: Scope = Field(description="A table that says which scope to follow.")
+    consumer_id: Annotated[str, AfterValidator(values.identifier(128))] = Field(
+        description="Names the server's checkpoint. Each mirror of a scope needs its own."
+    )
 
     @classmethod
     def implied(cls, name: str) -> dict[str, Any]:
@@ -86,19 +92,24 @@ class QilbeeStream(QilbeeSettings):
 
 
 class QilbeeGroup(QilbeeSettings, BaseGroup):
-    scopes: ScopeGlobs
+    scopes: ScopeGlobs = Field(description="A table that says which scopes to follow.")
 
     def matches(self, scope: ScopeFields) -> bool:
         return all(
-            globs.matching([scope[field] or ""], *([it] if isinstance(it, str) else it)) for field, it in self.scopes
+            selection.matching([scope[field] or ""], *([it] if isinstance(it, str) else it))
+            for field, it in self.scopes
         )
 
     def member_name(self, group: str, scope: ScopeFields, *, digest: bool = False) -> str:
         ids = [it for field in ("project_id", "agent_id", "mission_id") if (it := scope[field]) is not None]
-        return members.name_for(group, scope, ids, private=scope["visibility"] == "private", digest=digest)
+        return name_for(group, scope, ids, private=scope["visibility"] == "private", digest=digest)
 
     def stream(self, member: Member) -> QilbeeStream:
-        """One that returns is a new consumer, since the server still has the checkpoint of the one that was dropped."""
+        """Returns the settings of one member.
+
+        A member that returns after a drop gets a new consumer id, because the server still has the old one's
+        checkpoint.
+        """
         consumer_id = member.name + (f"~{member.returns}" if member.returns else "")
         shared = {field: value for field, value in self if field != "scopes"}
         ids: dict[str, Any] = dict(member.scope)

@@ -1,46 +1,135 @@
 """Decides what confirmed pages do to the mirror, and which reads must be made again.
 
-A proxy can hide a restore between a read and its diagnose. So a read is settled only by an event that
-explains it and was diagnosed before it, or by a second read that agrees.
+A proxy can hide a restore between a read and its diagnose. So a read is trusted, or *settled*, only by an event that
+explains it and was diagnosed before it, or by a second read that agrees. Until then the mirror keeps a note of it.
+
+The read stage relies on one thing here: an event's read is always applied, unless the row already has all that it
+shows. So the later events that this read covers need no read of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 
+import msgspec
 from msgspec.structs import replace
 
+from consumer.base.runtime import Condition
 from consumer.errors import ConsumerError, Halt, Refetch
-from consumer.model import Change, Record, Removal, RemovalReason, Step, same_content
+from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, StoredNote, same_content
 from consumer.ports import Lookup
 from consumer.reasons import Reason
+from consumer.sources.qilbeedb.api import ServerBudget
 from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, note_events
-from consumer.sources.qilbeedb.reads import Call, Page
-from consumer.sources.qilbeedb.unsettled import Unsettled, from_notes
-from consumer.sources.qilbeedb.wire import Entry, Position
+from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
+
+
+class Unsettled(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A read that is made again once the mirror has reached `horizon`."""
+
+    alive: bool
+    revision: int  # for a null: the highest revision that it is known to follow
+    before: int  # the tip diagnosed before the read
+    horizon: int  # the tip diagnosed after it
+    evaluated_at_millis: int
+
+    @property
+    def note(self) -> Note:
+        return Note(self.horizon, encode(self).decode())
+
+
+encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Unsettled).decode
+
+
+def from_notes(notes: Mapping[str, StoredNote]) -> dict[str, Unsettled]:
+    return {record_id: decode(note.text) for record_id, note in notes.items() if note.text}
+
+
+HELD_BYTES_MAX = 8 * 2**20  # for all the streams of one server
+EVENT_BYTES = 450  # what one event takes in memory
+
+
+@dataclass(slots=True, eq=False)
+class Read:
+    """One batch read. It is filled with ids in the order of the feed, so it may serve several pages."""
+
+    before: int  # the tip that was diagnosed before it was sent
+    records: dict[str, Record | None] = field(default_factory=dict)  # empty until it is answered
+    evaluated_at_millis: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Page:
+    """A page of the feed or, with no changes, a round of second reads and reads for expiry."""
+
+    end: Cursor | None = None
+    changes: Sequence[Change] = ()
+    events: dict[str, tuple[int, Change]] = field(default_factory=dict)  # each record's last one, with its position
+    rechecks: dict[str, Unsettled | None] = field(default_factory=dict)  # the note of each, or None for an expiry
+    in_backlog: bool = False  # the feed had later events when this page was fetched
+    unread: list[str] = field(default_factory=list)  # the ids whose read is still to be sent
+    reads: dict[str, Read] = field(default_factory=dict)
+    horizon: Cursor | None = None  # the tip that its diagnose reported
+    size: int = 0  # the bytes of the server's budget that it holds
+
+
+def page_of(entries: Sequence[FeedEntry], through: Cursor) -> Page:
+    """Makes a page from the server's entries. `through` is the tip that the feed is fetching towards."""
+    changes = [
+        Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
+        for e in entries
+        for c in [e.change]
+    ]
+    numbered, end = enumerate(changes, entries[0].cursor.sequence), entries[-1].cursor
+    events = {change.record_id: (at, change) for at, change in numbered if change.kind != LEAVES_RECORD_ALONE}
+    return Page(end, changes, events, in_backlog=end != through)
+
+
+class Window:
+    """Holds a feed's pages from their fetch until their commit, and charges their memory to the server's budget."""
+
+    def __init__(self, budget: ServerBudget, signal: Condition) -> None:
+        self.pages: list[Page] = []  # in the order of the feed
+        self._budget, self._signal = budget, signal
+
+    def has_room(self, page: Page | None = None) -> bool:
+        """Says whether that page may take more memory or, with no page, whether a new one may be fetched.
+
+        The oldest page that is not yet written always may. Otherwise other streams could stop this one for good.
+        """
+        return self._budget.bytes_held < HELD_BYTES_MAX or page is next((it for it in self.pages if it.size), None)
+
+    def add(self, page: Page) -> None:
+        self.pages.append(page)
+        self.charge(page, EVENT_BYTES * (len(page.changes) + len(page.rechecks)))
+
+    def charge(self, page: Page, size: int) -> None:
+        page.size += size
+        self._budget.bytes_held += size
+
+    def release(self, written: Iterable[Page]) -> None:
+        """Frees pages that the open transaction has written. Each keeps its first change, which tells the lag."""
+        for page in written:
+            self.charge(page, -page.size)
+            page.changes, page.events, page.reads = page.changes[:1], {}, {}
+        self._signal.notify()
+
+    def close(self) -> None:
+        for page in self.pages:
+            self.charge(page, -page.size)
+
 
 CREATING = frozenset({"created", "derived"})
 REVISING = frozenset({"updated", "reviewed"})
 KNOWN = CREATING | REVISING
 
 
-def page_of(entries: Sequence[Entry]) -> Page:
-    """Keeps only what is needed later, since many pages are held at once."""
-    changes = [
-        Change(e.cursor.prefix_digest, c.kind, c.record_id, c.record_revision, c.committed_at_millis)
-        for e in entries
-        for c in [e.change]
-    ]
-    numbered = enumerate(changes, entries[0].cursor.sequence)
-    events = {change.record_id: (at, change) for at, change in numbered if change.kind != LEAVES_RECORD_ALONE}
-    revised = {key for key, (_, change) in events.items() if change.kind not in CREATING}
-    return Page(entries[-1].cursor, changes, events, revised)
-
-
 def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
-    """What the transaction must write."""
+    """Returns what the transaction must write for these pages."""
     settling = Settling(mirror, pages)
     for page in pages:
         settling.page(page)
+    reads = set[Read]().union(*(page.reads.values() for page in pages))
     notes, stored = settling.notes, settling.stored_notes
     changed = {key: read.note for key, read in notes.items() if read is not stored.get(key)}
     return Step(
@@ -49,26 +138,28 @@ def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
         removals=list(settling.removals.values()),
         changes=list(chain.from_iterable(page.changes for page in pages)),
         evidence=settling.evidence,
-        at_millis=max((it.answer.evaluated_at_millis for page in pages for it in page.calls if it.answer), default=0),
+        at_millis=max((read.evaluated_at_millis for read in reads), default=0),
         notes=dict.fromkeys(stored.keys() - notes.keys()) | changed,
     )
 
 
 class Settling:
-    """Works out the puts, removals and notes of some pages, in order. Reads of one id come in time order."""
+    """Works out the puts, removals and notes of some pages, in order. A record's reads come in the order made."""
 
     def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
         self._mirror = mirror
-        read = set[str]().union(*(page.reads for page in pages))
-        older = set[str]().union(*(page.revised or page.rechecks for page in pages))
-        noted = mirror.notes(older)  # no note or mark precedes a creation
-        # For the events that an unsettled read already shows, its note says all that the row would.
-        shown = {key for key, note in noted.items() if note.text and note.evidence} - read
-        self._stored = mirror.held(read | (older - shown))
-        noted |= mirror.notes(self._stored.keys() - older)  # a scan's rows, whose creation is still to come
+        named = set[str]().union(*(page.events or page.rechecks for page in pages))
+        created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
+        noted = mirror.notes(named - created)
+        # If an unsettled read already shows an event, its note says all that the row would, so the row is not fetched.
+        shown = {key for key, note in noted.items() if note.text and note.evidence}
+        shown.difference_update(*(page.reads for page in pages))
+        self._stored = mirror.held(named - shown)
+        marks = mirror.marks(named.difference(self._stored, shown))
+        noted |= mirror.notes(created & (self._stored.keys() | marks))  # after a scan, a creation may follow its row
+        self._stored_evidence = {key: trace.evidence or "" for key, trace in (noted | marks | self._stored).items()}
+        self._deleted_ids = {key for key, mark in marks.items() if mark.reason == "deleted"}
         self.stored_notes = from_notes(noted)
-        traces = noted | mirror.marks(older.difference(self._stored, shown)) | self._stored
-        self._stored_evidence = {key: trace.evidence or "" for key, trace in traces.items()}
         self._revisions = {key: note.revision for key in shown if (note := self.stored_notes[key]).alive}
         self._revisions |= {key: row.revision for key, row in self._stored.items()}
         self.evidence: dict[str, str] = {}
@@ -82,32 +173,26 @@ class Settling:
         if page.end:
             note_events(page.changes, page.end.sequence, self._stored_evidence, self.evidence)
         for key, (at, change) in page.events.items():
-            self._event(at, change, page.reads.get(key))
+            if key in page.reads:
+                self._event_with_read(at, change, page.reads[key])
+            elif change.kind == "deleted":
+                self._deleted(key)
+            else:
+                self._event_after_read(at, change)
         for key, note in page.rechecks.items():
             self._recheck(key, note, page.reads[key])
 
-    def _event(self, at: int, change: Change, call: Call | None) -> None:
-        key, known = change.record_id, change.kind in KNOWN
-        note = self.notes.get(key)
-        if change.kind == "deleted":
-            self._deleted(key)
-        elif known and not note and self._revisions.get(key, -1) >= change.revision:
-            pass  # a settled row already has this revision or a later one
-        elif call is None or call.answer is None or (known and note and note.before >= at):
-            self._event_after_read(at, change)
-        else:
-            self._event_with_read(at, change, call, call.answer.records[key])
-
     def _deleted(self, key: str) -> None:
-        """Deletion is final, so the event alone is enough."""
+        """Removes a record. Deletion is final, so the event alone is enough."""
         self._remove(key, "deleted")
+        self._deleted_ids.add(key)
         self.notes.pop(key, None)
 
     def _event_after_read(self, at: int, change: Change) -> None:
-        """A read that is already applied shows the state at or after this event, which may now settle it."""
+        """Applies an event that an earlier read already covers. The event may settle that read."""
         key, note = change.record_id, self.notes.get(change.record_id)
         if note is None:
-            if key in self._revisions:
+            if self._revisions.get(key, change.revision) < change.revision:
                 raise older_than_event(key, at)
         elif not note.alive:
             # A review's event does not say whether it rejects, so it cannot explain a null.
@@ -115,74 +200,81 @@ class Settling:
         elif note.revision == change.revision and note.before >= at:
             del self.notes[key]
 
-    def _event_with_read(self, at: int, change: Change, call: Call, record: Record | None) -> None:
-        """The read is settled only if it shows the event's own revision."""
-        key = change.record_id
+    def _event_with_read(self, at: int, change: Change, read: Read) -> None:
+        """Applies an event and its read. The read is settled only if it shows the event's own revision."""
+        key, known = change.record_id, change.kind in KNOWN
+        record = read.records[key]
+        explained = record is not None and record.revision == change.revision
+        if record and key not in self.notes:
+            if explained and key not in self._revisions:  # the common case
+                self._put(record)
+                return
+            if known and self._revisions.get(key, -1) >= max(record.revision, change.revision):
+                return  # a settled row already has this revision or a later one
         if record and record.revision < change.revision:
             raise older_than_event(key, at)
-        explained = record is not None and record.revision == change.revision
-        if record and explained and key not in self._revisions and key not in self.notes:  # the common case
-            self._put(record)
-            return
-        self._take(key, call, change.revision, unknown_kind=change.kind not in KNOWN)
+        self._take(key, read, change.revision, unknown_kind=not known)
         if explained:
             self.notes.pop(key, None)
 
-    def _recheck(self, key: str, asked_for: Unsettled | None, call: Call) -> None:
-        """A second read settles the note that it was made for, if the two agree."""
+    def _recheck(self, key: str, asked_for: Unsettled | None, read: Read) -> None:
+        """Applies a second read, or a read for expiry. It settles the note that it was made for, if the two agree."""
         note = self.notes.get(key)
         if note or key in self._revisions:
-            agrees = self._take(key, call, 0)
+            agrees = self._take(key, read, 0)
             if key in self.puts and key not in self._stored and self._stored_evidence.get(key):
-                self.evidence.setdefault(key, self._stored_evidence[key])  # its mark's
+                self.evidence.setdefault(key, self._stored_evidence[key])  # the row takes over its mark's evidence
             if agrees and note == asked_for:
                 self.notes.pop(key, None)
 
-    def _take(self, key: str, call: Call, event_revision: int, *, unknown_kind: bool = False) -> bool:
+    def _take(self, key: str, read: Read, event_revision: int, *, unknown_kind: bool = False) -> bool:
         """Applies a read as unsettled, and says whether it agrees with the read before it."""
-        if call.answer is None or call.before is None:
-            raise RuntimeError("A page was confirmed before its reads were answered.")
-        record, note = call.answer.records[key], self.notes.get(key)
+        record, note = read.records[key], self.notes.get(key)
         last = note.revision if note else self._revisions.get(key, 0)
         revision = record.revision if record else max(event_revision, last)
-        read = Unsettled(record is not None, revision, call.before, self._horizon, call.answer.evaluated_at_millis)
+        new_note = Unsettled(record is not None, revision, read.before, self._horizon, read.evaluated_at_millis)
         if record is None:
-            return self._take_null(key, read, last)
-        return self._take_record(record, read, last, unknown_kind=unknown_kind)
+            return self._take_null(key, new_note, for_event=event_revision > 0)
+        return self._take_record(record, new_note, last, unknown_kind=unknown_kind)
 
-    def _take_null(self, key: str, read: Unsettled, last: int) -> bool:
-        """Removes the row. Only the expiry of a settled row, with no newer event, needs no second read."""
+    def _take_null(self, key: str, new_note: Unsettled, *, for_event: bool) -> bool:
+        """Removes the row. A null needs a second read, unless it only confirms that a settled row has expired."""
         note, expiry = self.notes.get(key), self._expiry(key)
-        expired = expiry is not None and expiry <= read.evaluated_at_millis
+        expired = expiry is not None and expiry <= new_note.evaluated_at_millis
         was_null = note is not None and not note.alive
-        if key in self._revisions or not was_null:
+        if key in self._revisions or not (was_null or key in self._deleted_ids):  # a mark of a deletion stays
             self._remove(key, "expired" if expired else "hidden")
-        if note or not expired or read.revision > last:
-            self.notes[key] = read
+        if note or for_event or not expired:
+            self.notes[key] = new_note
         return was_null
 
-    def _take_record(self, record: Record, read: Unsettled, last: int, *, unknown_kind: bool) -> bool:
+    def _take_record(self, record: Record, new_note: Unsettled, last: int, *, unknown_kind: bool) -> bool:
         """Stores the record, unless it cannot follow what the last read showed."""
         key, note = record.record_id, self.notes.get(record.record_id)
         same_revision = self._revisions.get(key) == record.revision
         unchanged = same_revision and same_content(self._text(key), record.json)
         rewritten = same_revision and not unchanged and not unknown_kind
         # An unknown kind of change is taken as it is read, but it does not excuse an unsettled read that was lost.
-        if (note or not unknown_kind) and went_back(record, read.evaluated_at_millis, last, note, rewritten=rewritten):
+        checked = note or not unknown_kind
+        if checked and went_back(record, new_note.evaluated_at_millis, last, note, rewritten=rewritten):
             raise self._gone_back(key, record, last)
         if not unchanged:
             self._put(record)
-        self.notes[key] = read
+        self.notes[key] = new_note
         return record.revision == last and (note is None or note.alive)
 
     def _gone_back(self, key: str, record: Record, last: int) -> ConsumerError:
+        """Returns the error for a read that cannot follow the last one.
+
+        It is a halt only if the lost read has already been committed.
+        """
         seen = (
             f"Record {key} went back: a later read shows revision {record.revision}, which cannot follow "
             f"what an earlier read showed at revision {last}."
         )
         if self.notes.get(key) is not self.stored_notes.get(key) or key in self.puts:
             return Refetch(seen, halt_as=Reason.PROTOCOL_VIOLATION)  # what was lost is not applied yet
-        return Halt(Reason.HISTORY_INCOMPATIBLE, f"{seen} The server was probably restored.", needs_reconcile=True)
+        return restored(seen)
 
     def _expiry(self, key: str) -> int | None:
         if key in self.puts:
@@ -194,9 +286,10 @@ class Settling:
 
     def _put(self, record: Record) -> None:
         key = record.record_id
+        if key in self._deleted_ids:
+            raise restored(f"Record {key} was deleted, and the server now shows it again.")
         self.puts[key], self._revisions[key] = record, record.revision
-        if self.removals:
-            self.removals.pop(key, None)
+        self.removals.pop(key, None)
 
     def _remove(self, key: str, reason: RemovalReason) -> None:
         self.puts.pop(key, None)
@@ -205,13 +298,17 @@ class Settling:
 
 
 def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
-    """Whether no single history can hold both the last read and this record."""
+    """Says whether no single history can hold both the last read and this record."""
     if note is None or note.alive:
         return record.revision < last or rewritten
     # Expiry explains a null that the server's clock has since stepped back over.
     own = record.valid_until_millis is not None and record.valid_until_millis <= note.evaluated_at_millis
     inherited = bool(record.sources) and evaluated_at < note.evaluated_at_millis
     return record.revision <= last and not (own or inherited)
+
+
+def restored(seen: str) -> Halt:
+    return Halt(Reason.HISTORY_INCOMPATIBLE, f"{seen} The server was probably restored.", needs_reconcile=True)
 
 
 def older_than_event(key: str, at: int) -> Refetch:

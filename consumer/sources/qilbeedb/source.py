@@ -1,4 +1,4 @@
-"""The Source port on QilbeeDB."""
+"""Implements `Source` for QilbeeDB."""
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
@@ -6,34 +6,38 @@ from typing import Any
 
 import msgspec
 
+from consumer.base.files import Key
 from consumer.base.runtime import off_loop
-from consumer.base.secrets import Key
 from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
-from consumer.losses import Surveyable
 from consumer.model import Reading, Record, ScanPage, Verdict, Witness
 from consumer.net.network import Endpoint, Network
 from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Source, Verifiable
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
-from consumer.sources.qilbeedb.checkpoint import ServerCheckpoint, as_receipt, from_receipt
-from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
+from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client, checked_credential
 from consumer.sources.qilbeedb.evidence import scanned
 from consumer.sources.qilbeedb.feed import Feed
-from consumer.sources.qilbeedb.fork import find_fork, holds
-from consumer.sources.qilbeedb.horizon import Horizon, tip_of
+from consumer.sources.qilbeedb.positions import (
+    Horizon,
+    ServerCheckpoint,
+    as_receipt,
+    find_fork,
+    from_receipt,
+    halt_for,
+    holds,
+    tip_of,
+)
 from consumer.sources.qilbeedb.settings import QilbeeStream
-from consumer.sources.qilbeedb.setup import require_identity
-from consumer.sources.qilbeedb.survey import FeedSurvey
-from consumer.sources.qilbeedb.verdict import halt_for
 from consumer.sources.qilbeedb.wire import Checkpoint, Position
 
 NO_RECORD = "00000000-0000-4000-8000-000000000000"
 
 
-class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
+class Qilbee(Source, Checkpointed, Verifiable):
     kind = "qilbeedb"
     scan_needs_verify = True
+    parse = staticmethod(wire.parse)
 
     def __init__(self, settings: QilbeeStream, endpoint: Endpoint, key: Key, network: Network) -> None:
         api = Api(
@@ -50,11 +54,12 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
         self._checkpoint = ServerCheckpoint(self.client, None)
 
     async def identify(self) -> wire.Credential:
-        """Another tenant's key would see an empty scope, which must not pass for a restore."""
-        await off_loop(self._runtime, self.key.refresh)
-        credential = (await self.client.api.call("identity", None, wire.Identity))[0].credential
-        require_identity(credential, self._settings)
-        return credential
+        """Rereads the key and checks whose it is.
+
+        Another tenant's key would see an empty scope, which must not be mistaken for a restore.
+        """
+        await off_loop(self._runtime, self.key.refresh, self.key.folder)
+        return await checked_credential(self.client.api, self._settings)
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
         await self.identify()
@@ -78,7 +83,12 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
         return Diagnosis(Verdict(seen.pending_positions), open_feed)
 
     async def now_millis(self) -> int:
+        """Returns the server's time, which it states in its answer to any read."""
         return (await self.client.read([NO_RECORD])).evaluated_at_millis
+
+    async def is_empty(self) -> bool:
+        records, more, _ = await self.client.query(None)
+        return not (records or more)
 
     def uncommitted(self, point: ResumePoint) -> bool:
         if point.witness is None:
@@ -96,7 +106,10 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
         return as_receipt(self._checkpoint.current) if self._checkpoint.current else None
 
     async def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
-        """The feed is replayed from the tip taken before the scan, since pages are not one snapshot."""
+        """Lists the records, and diagnoses after each page.
+
+        The pages are not one snapshot, so the feed is later replayed from the tip that was taken before the scan.
+        """
         await self._adopt_new_key()
         if resume:
             position, after = msgspec.json.decode(resume, type=tuple[Position, str | None])
@@ -117,12 +130,6 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
             if (after := through) is None:
                 return
 
-    def survey(self, lost: Witness, trail: Sequence[Witness], fork: str | None) -> FeedSurvey:
-        return FeedSurvey(self.client, self.now_millis, lost, trail, fork)
-
-    def parse(self, text: str) -> Record:
-        return wire.parse(text)
-
     async def read(self, ids: Sequence[str]) -> Reading:
         await self._adopt_new_key()
         horizon, left = await Horizon.at_tip(self.client), list(ids)
@@ -141,6 +148,13 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
 
     def reached(self, witness: Witness, other: Witness) -> bool:
         return Position.of(witness).applied.sequence >= Position.of(other).horizon.sequence
+
+    async def includes(self, witness: Witness, goal: Witness) -> bool:
+        """Says whether the mirror has reached `goal` in the server's present history.
+
+        After a restore, a position may be high enough and yet belong to the history that was lost.
+        """
+        return self.reached(witness, goal) and await self.holds(witness)
 
     async def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
         after, tip = Position.of(witness).applied, (await Horizon.at_tip(self.client)).tip
@@ -187,8 +201,8 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
         }
 
     async def _adopt_new_key(self) -> None:
-        """For the jobs that are tried again with no diagnose between."""
-        if await off_loop(self._runtime, self.key.changed):
+        """Checks and adopts the key if it has changed. Jobs that are retried without a diagnose call this."""
+        if await off_loop(self._runtime, self.key.changed, self.key.folder):
             known = self.key.value
             try:
                 await self.identify()
@@ -197,6 +211,7 @@ class Qilbee(Source, Checkpointed, Verifiable, Surveyable):
                 raise
 
     async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
+        """Adds the evidence that a recovery cited to the halt for a rewound checkpoint, if the server has it."""
         if halt.reason == Reason.CHECKPOINT_REWOUND and checkpoint:
             with contextlib.suppress(ConsumerError):  # a commit may have followed the rewind
                 receipt = await self.client.recovery_receipt(checkpoint.revision)

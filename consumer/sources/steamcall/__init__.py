@@ -1,4 +1,4 @@
-"""SteamCall: a Project's events about inventory refreshes, followed from an opaque cursor."""
+"""Follows SteamCall, which sends a Project's events about inventory refreshes from an opaque cursor."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from consumer.errors import ConsumerError, Misconfigured, Retryable
-from consumer.ports import Column, Intake, View
-from consumer.sources.descriptor import Asked, Descriptor, Table
+from consumer.model import Record
+from consumer.ports import Column, View
+from consumer.registry import Asked, Descriptor, Table
 
 if TYPE_CHECKING:
-    from consumer.doctor.results import Results
+    from consumer.doctor import Results
     from consumer.net.network import Network
     from consumer.sources.steamcall.settings import SteamCallStream
     from consumer.sources.steamcall.source import SteamCall
@@ -42,13 +43,16 @@ class SteamCallDescriptor(Descriptor["SteamCallStream", "SteamCall"]):
 
         return SteamCall
 
-    async def discover(self, network: Network, reach: Table, asked: Asked) -> list[tuple[str, Table]]:
-        """There is no identity route, so the Project is named, and one read shows that the key is its own."""
+    async def discover(self, network: Network, connection: Table, asked: Asked) -> list[tuple[str, Table]]:
+        """Returns the one stream of the named Project.
+
+        SteamCall has no identity route, so a read checks that the key is that Project's.
+        """
         if {field for field, value in asked.items() if value is not None} != {"project_id"}:
             raise Misconfigured(
                 "For SteamCall give --project prj_..., and none of --agent, --mission and --visibility."
             )
-        table = reach | {"project_id": asked["project_id"]}
+        table = connection | {"project_id": asked["project_id"]}
         settings = self.settings().from_options(table)
         await self.open(settings, network).client.checkpoint()
         return [("inventory", table | {"url": settings.url})]
@@ -66,10 +70,10 @@ class SteamCallDescriptor(Descriptor["SteamCallStream", "SteamCall"]):
                     advice = 'If a proxy stops event streams, set follow = "replay".'
                     raise ConsumerError(f"{error.message} {advice}") from None
 
-    def intake(self, settings: SteamCallStream) -> Intake | None:
-        from consumer.sources.steamcall.deliveries import SignedIntake
+    def parser(self) -> Callable[[str], Record]:
+        from consumer.sources.steamcall.wire import parse
 
-        return SignedIntake(settings.webhook_keys_file, settings.project_id) if settings.webhook_keys_file else None
+        return parse
 
 
 DESCRIPTOR = SteamCallDescriptor()

@@ -13,18 +13,17 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from consumer.base import jsontext
-from consumer.base.privacy import unquoted
-from consumer.base.secrets import Key
-from consumer.base.text import printable
+from consumer.base.files import Key
+from consumer.base.logs import unquoted
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
 from consumer.model import Gap
-from consumer.net.busy import retry_while_busy
-from consumer.net.network import Endpoint, Network, Request, Response
+from consumer.net.network import Endpoint, Network, Request, Response, retry_while_busy
 from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.settings import SteamCallStream
 from consumer.sources.steamcall.wire import violation
+from consumer.text import printable
 
 T = TypeVar("T")
 REQUESTS_IN_FLIGHT = 4
@@ -39,12 +38,12 @@ AUTHORITY = {
 }
 
 
-class Refused(Halt):
-    """Events, or a listing, cannot go on from a cursor."""
+class CursorRefused(Halt):
+    """SteamCall cannot continue its events, or a listing, from our cursor."""
 
 
-def refused(said: str) -> Refused:
-    return Refused(Reason.RECOVERY_REQUIRED, f"{said}: SteamCall cannot go on from our cursor.")
+def refused(said: str) -> CursorRefused:
+    return CursorRefused(Reason.RECOVERY_REQUIRED, f"{said}: SteamCall cannot go on from our cursor.")
 
 
 def unauthorized(said: str) -> Blocked:
@@ -63,7 +62,10 @@ class Client:
         return await self._get("checkpoint", {}, wire.Checkpoint)
 
     async def coverage(self, cursor: str) -> wire.Coverage:
-        """The notices that stand at a cursor. Raises `Refused` unless events can go on from it."""
+        """Returns the coverage notices that apply at a cursor.
+
+        Raises `CursorRefused` unless events can continue from it.
+        """
         return await self._get("replay", {"after": cursor, "limit": 1}, wire.Coverage)
 
     async def replay(self, after: str) -> wire.Replay:
@@ -76,7 +78,10 @@ class Client:
         return page
 
     async def replay_to_present(self, after: str) -> AsyncIterator[wire.Replay]:
-        """Ends however busy the Project is. Cursors have no order, so a later event also shows the tip passed."""
+        """Yields pages of events up to the tip as it was at the start, so it ends however busy the Project is.
+
+        Cursors have no order. So the tip counts as reached at its own cursor, or at an event that occurred after it.
+        """
         tip = await self.checkpoint()
         present = wire.millis(tip.as_of) + AS_OF_SLACK_MILLIS
         while True:
@@ -93,7 +98,10 @@ class Client:
         return await self._get("refreshes", {name: value for name, value in query.items() if value}, wire.Listing)
 
     async def refresh(self, refresh_id: str) -> wire.Refresh | None:
-        """None for a 404, since a restore can take a refresh away. It may also mean that the Project is gone."""
+        """Returns one refresh, or None for a 404.
+
+        A restore can take a refresh away, but a 404 may also mean that the Project is gone.
+        """
         response = await self._send(self._request("refresh", {}, refresh_id))
         if response.status == 404 and response.is_json_object:
             return None
@@ -104,7 +112,10 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def stream(self, after: str) -> AsyncIterator[AsyncIterator[bytes]]:
-        """Always from a cursor: without one, a stream joins at the present and hides what came before."""
+        """Opens the event stream at a cursor.
+
+        Without a cursor, it would start at the present and skip the events before.
+        """
         request = self._request("stream", {})
         headers = {**request.headers, "Accept": EVENT_STREAM, "Accept-Encoding": "identity", "Last-Event-ID": after}
         request = request._replace(headers=headers, seconds=self.settings.idle_seconds, streamed=True)
@@ -142,6 +153,7 @@ class Client:
             raise Retryable(f"The answer of {self._where(route)} is not whole JSON. Check the url.") from None
 
     def _failure(self, route: str, response: Response) -> ConsumerError:
+        """Returns the error that an unsuccessful answer stands for. Its class decides what the engine does next."""
         status, words = response.status, error_words(response.body)
         said = f"{self._where(route)} answered {status}" + (f" ({', '.join(words)})" if words else "")
         if status in (400, 404) and not response.is_json_object:
@@ -170,20 +182,23 @@ def media_type(content_type: str) -> str:
 
 
 def error_words(body: bytes) -> list[str]:
-    """The code and the reason, where the body has them. Its message is left out: it may quote the key."""
+    """Returns the code and the reason of an error answer. Its message is left out, because it may quote the key."""
     with contextlib.suppress(*UNDECODABLE):
         error = msgspec.json.decode(body, type=wire.ErrorAnswer).error
         return [it for it in (error.code, error.reason) if isinstance(it, str) and re.fullmatch("[a-z_]{1,40}", it)]
     return []
 
 
-def noticed(text: str) -> str:
-    """The server's own words in a notice, cut short and made printable."""
+def notice_text(text: str) -> str:
+    """Returns the server's text from a notice, cut short and made printable."""
     return printable(text[:NOTICE_CHARACTERS_MAX]).replace("`", "'")  # backticks mark our own hints
 
 
 def gaps_of(page: wire.Coverage) -> list[Gap]:
+    """Returns a gap for each of the page's coverage notices."""
     return [
-        Gap(noticed(notice.kind), notice.start and noticed(notice.start), notice.end and noticed(notice.end))
+        Gap(
+            notice_text(notice.kind), notice.start and notice_text(notice.start), notice.end and notice_text(notice.end)
+        )
         for notice in page.coverage or ()
     ]

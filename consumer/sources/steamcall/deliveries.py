@@ -1,4 +1,7 @@
-"""Checks a webhook delivery. The headers look like those of Standard Webhooks, but the scheme is another."""
+"""Checks SteamCall's webhook deliveries.
+
+Their headers look like those of Standard Webhooks, but they are signed differently.
+"""
 
 import base64
 import hashlib
@@ -6,12 +9,12 @@ import hmac
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
-from consumer.base.secrets import read_secret
+from consumer.base.files import read_secret
 from consumer.errors import InvalidDelivery, Misconfigured
-from consumer.ports import Delivery, Intake
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import media_type
@@ -26,20 +29,16 @@ KEY_LINE = re.compile(KEYED_BYTES % r"[ \t]+")
 SIGNATURE = re.compile("v1:" + KEYED_BYTES % ":")
 
 
-class SignedIntake(Intake):
-    def __init__(self, keys_file: Path, project_id: str) -> None:
-        self.keys_file, self.body_bytes_max, self._project_id = keys_file, BODY_BYTES_MAX, project_id
-        self.reload()
+class Delivery(NamedTuple):
+    """An event that SteamCall has pushed to us."""
 
-    def reload(self) -> None:
-        self._keys = read_keys(self.keys_file)
-
-    def accept(self, headers: Sequence[tuple[str, str]], body: bytes, now: float) -> Delivery:
-        return accept(headers, body, self._keys, self._project_id, now)
+    event_id: str
+    digest: str  # of the body as it was sent
+    event: str | None  # None for a test delivery
 
 
 def read_keys(path: Path) -> dict[str, bytes]:
-    """Signing keys by id."""
+    """Reads the signing keys, and returns them by id."""
     lines = [line.strip() for line in read_secret("webhook keys", path).split("\n") if line.strip()]
     keys = {found[1]: decoded(found[2]) for found in map(KEY_LINE.fullmatch, lines) if found}
     if len(keys) != len(lines):
@@ -53,10 +52,13 @@ def read_keys(path: Path) -> dict[str, bytes]:
 def accept(
     headers: Sequence[tuple[str, str]], body: bytes, keys: Mapping[str, bytes], project_id: str, now: float
 ) -> Delivery:
-    """Header names are in lower case. The body is not parsed until its signature holds."""
+    """Checks a delivery and returns it, or raises `InvalidDelivery`.
+
+    Header names must be in lower case. The body is parsed only after its signature has been verified.
+    """
     if sum(len(name) + len(value) for name, value in headers) > HEADER_CHARACTERS_MAX:
         raise InvalidDelivery(f"The headers are over {HEADER_CHARACTERS_MAX:,} characters.")
-    content_type, event_id, sent_at, signatures = (only(headers, name) for name in HEADERS)
+    content_type, event_id, sent_at, signatures = (single_header(headers, name) for name in HEADERS)
     if media_type(content_type) != "application/json":
         raise InvalidDelivery("The content type is not application/json.")
     if not re.fullmatch("[0-9]{1,12}", sent_at) or abs(now - int(sent_at)) > TOLERANCE_SECONDS:
@@ -64,7 +66,7 @@ def accept(
     require_signed(f"{sent_at}.{event_id}.".encode() + body, signatures, keys)
     try:
         envelope = msgspec.json.decode(body, type=wire.Envelope)
-        event = None if envelope.type == wire.TEST_TYPE else msgspec.json.decode(body, type=wire.Event)
+        event = None if envelope.type == wire.TEST_TYPE else msgspec.json.decode(body, type=wire.RefreshEvent)
     except UNDECODABLE:
         raise InvalidDelivery("The body is not an event that we know.") from None
     if envelope.id != event_id:
@@ -74,7 +76,7 @@ def accept(
     return Delivery(event_id, hashlib.sha256(body).hexdigest(), msgspec.json.encode(event).decode() if event else None)
 
 
-def only(headers: Sequence[tuple[str, str]], wanted: str) -> str:
+def single_header(headers: Sequence[tuple[str, str]], wanted: str) -> str:
     values = [value for name, value in headers if name == wanted]
     if len(values) != 1:
         raise InvalidDelivery(f"The header {wanted} must come exactly once.")
@@ -82,6 +84,7 @@ def only(headers: Sequence[tuple[str, str]], wanted: str) -> str:
 
 
 def require_signed(message: bytes, header: str, keys: Mapping[str, bytes]) -> None:
+    """Raises unless one of the header's signatures was made with one of our keys."""
     entries = header.split(" ")
     signatures = {found[1]: decoded(found[2]) for found in map(SIGNATURE.fullmatch, entries) if found}
     if len(signatures) != len(entries) or len(entries) > 2:

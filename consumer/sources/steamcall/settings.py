@@ -11,14 +11,18 @@ from consumer.model import Indexing
 
 class SteamCallStream(BaseStream):
     source: Literal["steamcall"]
-    url: values.BaseUrl = "https://api.steamcall.com"
-    api_key_env: values.Variable = "STEAMCALL_API_KEY"
-    project_id: Annotated[str, AfterValidator(values.matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits"))]
-    follow: Literal["sse", "replay"] = "sse"
-    idle_seconds: float = Field(45, gt=0, le=50)
-    listing_pages: int = Field(1000, ge=1)
-    listing_seconds: float = Field(240, gt=0, le=3600)
-    webhook_keys_file: values.File | None = None
+    url: values.BaseUrl = Field("https://api.steamcall.com", description="The server's address.")
+    api_key_env: values.Variable = Field(
+        "STEAMCALL_API_KEY", description="The variable that holds the key, if no file does."
+    )
+    project_id: Annotated[str, AfterValidator(values.matching("prj_[0-9a-f]{32}", "prj_ and 32 hex digits"))] = Field(
+        description="The Project's id."
+    )
+    follow: Literal["sse", "replay"] = Field("sse", description='With `"replay"`, it polls instead of streaming.')
+    idle_seconds: float = Field(45, gt=0, le=50, description="The silence after which the event stream is reopened.")
+    listing_pages: int = Field(1000, ge=1, description="The most pages that a load or a reconcile lists.")
+    listing_seconds: float = Field(240, gt=0, le=3600, description="The longest time that it lists for.")
+    webhook_keys_file: values.File | None = Field(None, description="The keys that sign SteamCall's webhooks.")
 
     def reserved_headers(self) -> tuple[str, ...]:
         return ("x-api-key", "last-event-id")

@@ -1,16 +1,22 @@
-"""SteamCall's routes and JSON. Every name that the vendor does not document is here, marked as assumed.
+"""Defines SteamCall's messages, our position in its history, and what each event does to a refresh.
 
-Each text that we keep has a pattern, so none is long or holds what a database refuses.
+Each text that we store must match a pattern, so none is long or holds a character that a database refuses.
 """
 
 import functools
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from consumer.errors import Halt, Retryable
+from consumer.model import Change, Record, Step
+from consumer.ports import Bookkeeping
 from consumer.reasons import Reason
+from consumer.sources import JsonPosition
 
 PROJECT = "/v2/projects/{project_id}"
 ROUTES = {
@@ -30,7 +36,7 @@ OUTCOMES = {
     "completed": ("complete_changed", "complete_unchanged", "private", "not_found"),
     "failed": ("incomplete", "temporarily_unavailable", "unsupported_scope", "recovery_exhausted"),
 }
-"""By terminal state."""
+"""The outcomes that each terminal state can have."""
 EVENT_TYPES = {f"inventory.refresh.{state}": state for state in OUTCOMES}
 TEST_TYPE = "webhook.test"
 REFRESH_LINK = "/v2/steam/inventory-refreshes/"
@@ -45,7 +51,10 @@ Word = Annotated[str, Meta(pattern=r"(?a)\A[\w.-]{1,64}\Z")]
 
 @functools.lru_cache(8192)  # each event's time is needed five times, within two steps of its arrival
 def millis(time: str) -> int:
-    """Raises ValueError for a date that does not exist, which a decoder reports like any other misfit."""
+    """Converts a time to milliseconds.
+
+    For a date that does not exist it raises ValueError, which a decoder reports as a validation error.
+    """
     return round(datetime.fromisoformat(time).timestamp() * 1000)
 
 
@@ -54,7 +63,10 @@ def violation(what: str) -> Halt:
 
 
 def bad_frame(what: str) -> Retryable:
-    """A stream passes through proxies for hours, so it is opened again a few times before that is a halt."""
+    """Returns the error for a malformed frame.
+
+    A proxy may have damaged it, so the stream is reopened a few times before it halts.
+    """
     return Retryable(f"SteamCall's stream broke its contract: {what}.", halt_as=Reason.PROTOCOL_VIOLATION)
 
 
@@ -69,7 +81,7 @@ class Links(Struct, gc=False):
 
 
 class Envelope(Struct, gc=False):
-    """What a test delivery shares with an event."""
+    """The fields that a test delivery shares with an event."""
 
     id: EventId
     version: Literal[1]
@@ -77,7 +89,7 @@ class Envelope(Struct, gc=False):
     project_id: str
 
 
-class Event(Envelope, gc=False):
+class RefreshEvent(Envelope, gc=False):
     occurred_at: Time
     data: Result
     links: Links
@@ -104,7 +116,7 @@ class Revoked(Struct):
     reason: Literal["authorization_changed"]
 
 
-class Moment(Struct):
+class CheckpointTime(Struct):
     """The data of a checkpoint frame."""
 
     as_of: Time
@@ -117,13 +129,13 @@ class Moment(Struct):
 # as_of, complete, notice and history_available.
 
 
-class Checkpoint(Moment):
+class Checkpoint(CheckpointTime):
     cursor: Cursor
 
 
 class Item(Struct, gc=False):
     cursor: Cursor
-    event: Event
+    event: RefreshEvent
 
 
 class Notice(Struct):
@@ -144,7 +156,7 @@ class Replay(Coverage, kw_only=True):
 
 
 class Refresh(Struct, kw_only=True, gc=False):
-    """Also the stored record."""
+    """One inventory refresh, as SteamCall lists it and as we store it."""
 
     refresh_id: RefreshId
     state: Word | None
@@ -178,3 +190,97 @@ class Error(Struct):
 
 class ErrorAnswer(Struct):
     error: Error
+
+
+class Position(JsonPosition, frozen=True, omit_defaults=True):
+    """The witness of a stream."""
+
+    cursor: str
+    at: str  # By the server's clock. It only dates a gap; progress is marked by the cursor alone.
+    provisional: bool = False  # The listing is unfinished, and starts over if this cursor is refused.
+    unasked: str | None = None  # coverage notices have been asked for only up to this cursor
+
+    @classmethod
+    def after(cls, item: Item, asked: str | None = None) -> Self:
+        return cls(item.cursor, item.event.occurred_at, unasked=None if asked == item.cursor else asked)
+
+    @classmethod
+    def at_checkpoint(cls, checkpoint: Checkpoint, *, provisional: bool = False) -> Self:
+        return cls(checkpoint.cursor, checkpoint.as_of, provisional)
+
+
+UNFINISHED, TERMINAL = 0, 1
+"""SteamCall has no revisions, so a refresh gets one of these two as its revision."""
+
+decode = msgspec.json.Decoder(Refresh).decode
+encode = msgspec.json.Encoder().encode
+
+
+def as_record(refresh: Refresh) -> Record:
+    return Record(
+        refresh.refresh_id,
+        TERMINAL if refresh.terminal else UNFINISHED,
+        encode(refresh).decode(),
+        kind=refresh.state,
+        text=refresh.outcome or refresh.state or "history_unavailable",
+        created_at_millis=millis(refresh.created_at) if refresh.created_at else None,
+        modified_at_millis=millis(refresh.updated_at) if refresh.updated_at else None,
+    )
+
+
+def parse(text: str) -> Record:
+    return replace(as_record(decode(text)), json=text)
+
+
+def revise(listed: Record, stored: str | None) -> Record:
+    """Returns the listed record, unless the stored one is terminal and the listing shows no other outcome.
+
+    A difference in times alone does not replace a row, because an event carries fewer times than a listing.
+    """
+    if stored is None or not (ours := decode(stored)).terminal:
+        return listed
+    theirs = decode(listed.json)
+    differs = theirs.terminal and theirs.outcome and (theirs.state, theirs.outcome) != (ours.state, ours.outcome)
+    return listed if differs else parse(stored)
+
+
+def after_event(event: RefreshEvent, ours: Refresh | None) -> Refresh | None:
+    """Returns the refresh as this event leaves it, or None if nothing changes.
+
+    Deliveries come in any order, so an event may repeat what we hold or be older.
+    """
+    result, at = event.data, event.occurred_at
+    if ours and ours.terminal:
+        repeats = (ours.state, ours.outcome) == (result.state, result.outcome)
+        if repeats or (ours.outcome and ours.completed_at and millis(ours.completed_at) > millis(at)):
+            return None if ours.history_available else replace(ours, history_available=True)
+    return Refresh(
+        refresh_id=result.refresh_id,
+        state=result.state,
+        outcome=result.outcome,
+        created_at=ours.created_at if ours else None,
+        updated_at=at,
+        completed_at=at,
+        history_available=True,
+    )
+
+
+def step_of(events: Sequence[RefreshEvent], mirror: Bookkeeping) -> Step:
+    """Returns the changes that these events make.
+
+    Each event is applied once, by its id, however often and by whichever route it arrives.
+    """
+    seen = mirror.seen([event.id for event in events])
+    stored = mirror.texts(mirror.held({event.data.refresh_id for event in events if event.id not in seen}))
+    puts: dict[str, Refresh] = {}
+    changes = []
+    for event in events:
+        if event.id in seen:
+            continue
+        seen.add(event.id)
+        key = event.data.refresh_id
+        changes.append(Change(event.id, event.type, key, TERMINAL, millis(event.occurred_at)))
+        if refresh := after_event(event, puts.get(key) or (decode(stored[key]) if key in stored else None)):
+            puts[key] = refresh
+    mirror.add_seen([change.id for change in changes])
+    return Step(puts=[as_record(put) for put in puts.values()], changes=changes)

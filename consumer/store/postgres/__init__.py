@@ -1,1 +1,1 @@
-"""The destination on PostgreSQL."""
+"""Keeps the mirror in PostgreSQL."""

@@ -1,21 +1,22 @@
-"""The Database port on PostgreSQL: connections, transactions and advisory locks."""
+"""Provides the `Database` on PostgreSQL, with its connections, transactions, advisory locks and errors."""
 
 import contextlib
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.sql import Identifier
 
-from consumer.errors import Misconfigured, Retryable
+from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.store import Access, schema
-from consumer.store.database import Lock, NoMirror, Sql
-from consumer.store.migrations import migrate
-from consumer.store.postgres import preflight
+from consumer.store.database import UNFORESEEN, Lock, NoMirror, Sql
+from consumer.store.migrations import migrate, require_free_names
 from consumer.store.postgres.editor import PostgresEditor, catch_up_sequences
-from consumer.store.postgres.errors import READ_ONLY, label_of, parsed, problem_of
-from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key
+from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key, lost_race_to_create
 
 CONNECTION_DEFAULTS: dict[str, Any] = {
     "application_name": "witness-consumer",
@@ -28,14 +29,30 @@ CONNECTION_DEFAULTS: dict[str, Any] = {
 SESSION_SETTINGS = """SELECT set_config(name, value, false) FROM pg_settings JOIN (VALUES
     ('tcp_keepalives_idle', '5'), ('tcp_keepalives_interval', '2'), ('tcp_keepalives_count', '5'),
     ('idle_session_timeout', '0')) wanted (name, value) USING (name)"""
+# A pooler in transaction mode would lend the session that holds our locks to others, and keep it after we have gone.
+# Inside a transaction the session stays ours, and ends with us. This one takes no snapshot, so vacuum is not held up.
+KEEP_SESSION = """BEGIN ISOLATION LEVEL READ COMMITTED READ ONLY; SELECT set_config(name, '0', true) FROM pg_settings
+    WHERE name IN ('idle_in_transaction_session_timeout', 'transaction_timeout')"""
 LOCK_LIMIT = "SET LOCAL lock_timeout = '10s'"
 SCHEMA_LOCK = Lock(0, 0)
+TABLES_FAILING = """SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE nspname = ? AND relkind = 'r' AND relname = ANY(?) AND NOT ({}) ORDER BY 1"""
+MAY_WRITE = " AND ".join(f"has_table_privilege(c.oid, '{it}')" for it in ("SELECT", "INSERT", "UPDATE", "DELETE"))
+MAY_ALTER = "pg_has_role(relowner, 'USAGE') AND has_schema_privilege(n.oid, 'CREATE')"
+# A failure to connect carries no error code, so only its words tell a refusal from an outage.
+REFUSALS = (
+    *("password", "authentication failed", "pg_hba.conf", "not permitted", "permission denied"),
+    *("does not exist", "invalid", "certificate", "does not support SSL"),
+)
+READ_ONLY = "It is a read-only replica. Point the destination at the primary."
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
 
 class Postgres:
-    writers = 8  # with the readers, the roster and the locks: under 20 connections
+    """Keeps a pool of connections for transactions, and one more connection that holds the locks."""
+
+    writers = 8  # With those for reads, leases and locks, a worker stays under 20 connections.
 
     def __init__(self, url: str, access: Access, schema_name: str | None) -> None:
         self._parameters: dict[str, Any] = CONNECTION_DEFAULTS | parsed(url) | {"client_encoding": "utf8"}
@@ -44,7 +61,7 @@ class Postgres:
         self._idle: list[Connection] = []
         self._locks: set[Lock] = set()
         self._lock_connection: Connection | None = None
-        self._lock_turn = threading.Lock()
+        self._lock_mutex = threading.Lock()
         self._locks_in_doubt = False
         self._sizing = threading.Lock()
         try:
@@ -71,40 +88,49 @@ class Postgres:
         with self._transaction(f"{begin}; {self._settings}") as session:
             yield session
         if self._locks_in_doubt:
-            with self._lock_turn:
+            with self._lock_mutex:
                 self._lock_session()
 
     def try_lock(self, lock: Lock) -> bool:
-        with self._lock_turn:
+        with self._lock_mutex:
             connection = self._lock_session()
             if lock not in self._locks and self._call(connection, "pg_try_advisory_lock", lock):
                 self._locks.add(lock)
             return lock in self._locks
 
     def unlock(self, lock: Lock) -> None:
-        with self._lock_turn, contextlib.suppress(Retryable):  # a lost connection has unlocked it
+        with self._lock_mutex, contextlib.suppress(Retryable):  # a lost connection has unlocked it
             if lock in self._locks and self._lock_connection:
                 self._locks.remove(lock)
                 self._call(self._lock_connection, "pg_advisory_unlock", lock)
 
     def sizes(self) -> dict[str, int]:
-        with self._sizing, self.read() as sql:  # however many scrape at once, they share a connection
+        with self._sizing, self.read() as sql:  # Scrapes take turns, so that they need only one connection.
             names = list(schema.TABLES)
             query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
             return {"database": sql.rows(query, [names])[0][0]}
 
-    def erase(self, *, now: bool = False) -> Iterator[bool]:
-        """PostgreSQL's files are its own to vacuum."""
-        return iter(())
+    def unerased_text(self) -> None:
+        """Returns None. PostgreSQL reuses the space of deleted rows in its own time, so we keep no account of it."""
+
+    def erase(self, through_millis: float = math.inf) -> None:
+        tables = ", ".join(f'"{self._schema}".{table}' for table in schema.OWNED_TABLES)
+        raise ConsumerError(
+            "Nothing was erased, since PostgreSQL manages its own files. Run this statement as the owner of the "
+            "tables. It keeps readers and writers out of each table while it rewrites that one. The server's WAL and "
+            f"its archives follow your own retention.\nVACUUM (FULL, ANALYZE) {tables};"
+        )
 
     def close(self) -> None:
         self._close_idle()
-        with self._lock_turn:
+        with self._lock_mutex:
             if self._lock_connection:
-                self._lock_connection.close()
+                with contextlib.suppress(psycopg.Error), self._lock_connection:
+                    self._lock_connection.execute("SELECT pg_advisory_unlock_all()")  # A pooler may keep the session.
             self._locks.clear()
 
     def _open(self, access: Access, schema_name: str | None) -> None:
+        """Chooses the schema, checks that this access is possible, and for "create" makes or migrates the mirror."""
         with self._connection() as connection:
             [(default, durability, read_only)] = connection.execute(
                 """SELECT current_schema(), current_setting('synchronous_commit'),
@@ -124,14 +150,14 @@ class Postgres:
             if access in ("create", "check"):  # two daemons may start on an empty database at once
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
             if access == "check":
-                preflight.try_migration(sql, self._schema)
+                self._try_migration(sql)
             if sql.rows(
                 "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'witness_schema'", [self._schema]
             ):
                 # Named in full, so that a missing privilege is reported as one.
                 sql.rows(f"SELECT 1 FROM {Identifier(self._schema, 'witness_schema').as_string()}")
                 if access != "read":
-                    preflight.require_writable(sql, self._schema)
+                    self._require_privilege(sql, MAY_WRITE, "write")
             elif access != "create":
                 raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
             if access == "create":
@@ -139,6 +165,28 @@ class Postgres:
             schema.require_current(sql, writing=access == "write")
             if access in ("write", "create"):
                 catch_up_sequences(sql)
+
+    def _try_migration(self, sql: Sql) -> None:
+        """Checks that `run` could create or update the mirror, by doing so and undoing it.
+
+        For an older format it checks only privileges and names, since moving the rows would lock its worker out.
+        """
+        editor = PostgresEditor(sql, self._schema)
+        if "witness_schema" in editor.names() and schema.require_known(sql) < schema.VERSION:
+            self._require_privilege(sql, MAY_ALTER, "migrate")
+            require_free_names(editor)
+            return
+        sql.run("SAVEPOINT trial")
+        migrate(editor)
+        sql.run("ROLLBACK TO SAVEPOINT trial")
+
+    def _require_privilege(self, sql: Sql, condition: str, verb: str) -> None:
+        """Raises unless the condition holds for each of our tables, so that the lack shows before a stream starts."""
+        if refused := sql.rows(TABLES_FAILING.format(condition), [self._schema, list(schema.TABLES)]):
+            raise Misconfigured(
+                f"This PostgreSQL user may not {verb} {self._schema}.{refused[0][0]}. "
+                "Connect as the owner of the schema and its tables."
+            )
 
     def _writing(self) -> contextlib.AbstractContextManager[Session]:
         begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {LOCK_LIMIT}; {SILENCE_LIMIT}"
@@ -159,6 +207,7 @@ class Postgres:
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[Connection]:
+        """Lends an idle connection or a new one, and takes it back unless it has failed."""
         with self._translated():
             try:
                 connection = self._idle.pop()
@@ -166,11 +215,11 @@ class Postgres:
                 connection = self._connect()
             try:
                 yield connection
-            except psycopg.errors.ReadOnlySqlTransaction:
-                connection.close()  # a new one may reach the new primary
+            except errors.ReadOnlySqlTransaction:
+                connection.close()  # After a failover, a new connection may reach the new primary.
                 raise
             finally:
-                if connection.closed:  # the others have probably gone the same way
+                if connection.closed:  # The idle connections have probably been lost too.
                     self._close_idle()
                     self._locks_in_doubt = bool(self._locks)
                 else:
@@ -189,21 +238,31 @@ class Postgres:
                 self._idle.pop().close()
 
     def _lock_session(self) -> Connection:
-        """After a restart it takes back each of our locks that no one else has taken meanwhile."""
+        """Returns the connection that holds our locks.
+
+        If that was lost, it connects again, and takes back each lock that no one else has taken meanwhile.
+        """
         with contextlib.suppress(psycopg.Error):
             if self._lock_connection:
-                self._lock_connection.execute("")
+                self._lock_connection.execute("SELECT")
                 self._locks_in_doubt = False
                 return self._lock_connection
+        if self._lock_connection:
+            self._lock_connection.close()
         with self._translated():
-            self._lock_connection = connection = self._connect()
+            connection = self._connect()
+            if connection.execute("SELECT pg_backend_pid()").fetchall() != [(connection.info.backend_pid,)]:
+                connection.execute(KEEP_SESSION)  # Only a pooler gives out a process id that is not the server's.
+        self._lock_connection = connection
         self._locks = {lock for lock in self._locks if self._call(connection, "pg_try_advisory_lock", lock)}
         self._locks_in_doubt = False
         return connection
 
     def _call(self, connection: Connection, function: str, lock: Lock) -> bool:
+        """Calls one of the advisory lock functions, and returns whether it succeeded."""
+        key = lock_key(self._schema, lock)  # As a parameter, it would keep a snapshot until the transaction ends.
         with self._translated():
-            [(done,)] = connection.execute(f"SELECT {function}($1::bigint)", [lock_key(self._schema, lock)]).fetchall()
+            [(done,)] = connection.execute(f"SELECT {function}({key})").fetchall()
         return bool(done)
 
     @contextlib.contextmanager
@@ -212,3 +271,58 @@ class Postgres:
             yield
         except psycopg.Error as error:
             raise problem_of(error, self._parameters, opened=self._opened) from None
+
+
+def parsed(url: str) -> dict[str, Any]:
+    """Returns the connection parameters in a URL. It hides the driver's own complaints, which quote parts of it."""
+    malformed = Misconfigured(
+        "The PostgreSQL URL is malformed. Write it as postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "and percent-encode any punctuation in the password. Or write host=HOST dbname=DATABASE user=USER."
+    )
+    try:
+        parameters = conninfo_to_dict(url)
+    except (psycopg.Error, UnicodeError):
+        raise malformed from None
+    host, port, name = (str(parameters.get(part, "")) for part in ("host", "port", "dbname"))
+    if "@" in host + name or port.strip("0123456789,"):
+        raise malformed
+    return parameters
+
+
+def label_of(parameters: Mapping[str, Any]) -> str:
+    return f"PostgreSQL at {parameters.get('host', 'its local socket')}"
+
+
+def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: bool) -> ConsumerError:
+    """Returns our error for one of the driver's, with the next step. Its class says whether a retry can help.
+
+    Once the mirror has been `opened` we know that the set-up was right, so a refusal may be a failover or a restore.
+    """
+    text = error.diag.message_primary or str(error)
+    if (error.sqlstate or "").startswith(("22", "P0")):  # a bad value, or a trigger's own error: either may quote a row
+        text = f"{type(error).__name__} ({error.sqlstate}); the server's log has its text"
+    refusal = next((line for line in text.splitlines() if any(word in line for word in REFUSALS)), None)
+    cause = " ".join((refusal or text.partition("\n")[0]).split()).rstrip(".")
+    if password := parameters.get("password"):
+        cause = cause.replace(password, "***")
+    said, refused = f"{label_of(parameters)}: {cause}.", Retryable if opened else Misconfigured
+    if isinstance(error, errors.ReadOnlySqlTransaction):
+        return refused(f"{said} {READ_ONLY}")
+    if isinstance(error, errors.LockNotAvailable):
+        return Retryable(f"{said} Another session holds a lock on the mirror. Look for it in pg_stat_activity.")
+    if lost_race_to_create(error):
+        return Retryable(f"{label_of(parameters)}: another transaction created the same table or index first.")
+    if isinstance(error, errors.InsufficientPrivilege):
+        return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
+    if isinstance(error, errors.DependentObjectsStillExist):
+        detail = (error.diag.message_detail or "").partition("\n")[0]
+        return Misconfigured(f"{said} {detail}. Nothing has changed. Have that read a public view, and start again.")
+    if isinstance(error, errors.UndefinedTable) and opened:
+        return Retryable(f"{said} The mirror's tables are gone. Unless a restore is under way, restart the worker.")
+    if isinstance(error, errors.DuplicateTable | errors.DuplicateFunction | errors.UndefinedTable):
+        return Misconfigured(f"{said} Name a schema that the mirror alone uses, and that this user owns.")
+    if error.sqlstate is None and (refusal or not (opened or isinstance(error, psycopg.OperationalError))):
+        return refused(f"{said} Check the user, the password, the database and the options in the destination's URL.")
+    if isinstance(error, psycopg.OperationalError | psycopg.InternalError):
+        return Retryable(said)
+    return ConsumerError(f"{said} {UNFORESEEN}")

@@ -1,1 +1,1 @@
-"""The destination on SQLite."""
+"""Keeps the mirror in a SQLite file."""

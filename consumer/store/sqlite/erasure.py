@@ -1,101 +1,135 @@
-"""Clears deleted text from the search index, the WAL and the pages' gaps.
+"""Removes the remains of deleted text from SQLite's files.
 
-The transaction that deletes text also sets `witness_erasure.unerased`, so the duty outlasts any process.
+`secure_delete` zeroes a deleted row, but older copies of it stay in the WAL and in the unused middle of pages, and its
+words stay in the search index. So an erasure rebuilds our tables and that index, and then empties the WAL. `VACUUM`
+would also do, but it may renumber the rows of a user's table.
+
+The one row of `witness_erasure` lets the work outlast any process. Its times are Unix milliseconds, or 0 for none.
+`unerased` is the time of the first delete since the last rebuild. The rebuild moves that to `unflushed`, where it stays
+until the WAL has been emptied. `erase_at_millis` is when the last attempt began, and `obstacle` says what held it up.
 """
 
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TypeVar
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
 
-from consumer.store.database import Database, Sql
-from consumer.store.sqlite import search_merge
+from consumer.errors import Retryable
+from consumer.store import schema
+from consumer.store.database import ERASURE_OBSTACLES, Sql, UnerasedText
+from consumer.store.sqlite.locks import open_beside
+from consumer.store.sqlite.session import NOW_MILLIS, Session
 
-T = TypeVar("T")
-NOTE_DUTY = "UPDATE witness_erasure SET unerased = random() | 1"  # a new value each time; 0 is "nothing owed"
-TRIGGERS = [
-    f"""CREATE TEMP TRIGGER IF NOT EXISTS witness_erase_{number} AFTER {change} ON witness_displaced
-    WHEN old.record IS NOT NULL BEGIN {NOTE_DUTY}; END"""
-    for number, change in enumerate(("DELETE", "UPDATE OF record"))
-]
-PAGES_PER_STEP = 8192
-REST_FACTOR = 120  # times as long as the work took, which keeps it under 1% of the writer's time
-SECONDS_PER_RECORD = 3e-6  # about what a round takes
-SMALL_RECORDS = 12_000
-SMALL_REST_SECONDS_MAX = 6
-REST_SECONDS_MAX = 1800
+MIB = 2**20
+READER_WAIT_MILLIS = 2000
+SLOWEST_BYTES_PER_SECOND = 5 * MIB  # of the mirror; about a fifteenth of the usual speed
+HEARTBEAT_MILLIS = schema.HEARTBEAT_STALE_SECONDS * 1000
 
 
-def record_count(sql: Sql) -> float:
-    [(records,)] = sql.rows("SELECT total(json_extract(progress, '$.records')) FROM witness_streams")
-    return float(records)
+def unerased_text(sql: Sql) -> UnerasedText | None:
+    """Returns since when deleted text has waited for an erasure and why, or None if none waits."""
+    [(*times, obstacle)] = sql.rows("SELECT unerased, unflushed, obstacle FROM witness_erasure")
+    return UnerasedText(min(filter(None, times)), obstacle or "not_started") if any(times) else None
 
 
-def is_resting(records: float, rest_max: float, erased_at_millis: int, erase_at_millis: int | None) -> bool:
-    """The mirror may have grown since the last round, so its size sets the rest too."""
-    by_size = erased_at_millis / 1000 + min(rest_max, REST_FACTOR * SECONDS_PER_RECORD * records)
-    ends = ((erase_at_millis or 0) / 1000, by_size)
-    return any(0 < end - time.time() <= rest_max for end in ends)  # any longer, and the clock has stepped
+def pause_seconds_max(mirror: Path) -> float:
+    """Returns how long an erasure may keep other writers waiting before that counts as trouble."""
+    return schema.HEARTBEAT_STALE_SECONDS + mirror.stat().st_size / SLOWEST_BYTES_PER_SECOND
 
 
-class Eraser:
-    def __init__(self, database: Database, clear: Callable[[range], bool]) -> None:
-        self._database, self._clear = database, clear
-        self._duty: object = 0  # the last for which the indexes were merged
-        self._page = 0  # how far that round has cleared the file, if a reader has held it up
-        self._seconds = 0.0  # of work in this round
+def erase(writer: Session, mirror: Path, through_millis: float) -> None:
+    """Does the work of `Database.erase`. The caller holds the write lock throughout."""
+    Path(f"{mirror}-erase").unlink(missing_ok=True)  # An erasure that was killed leaves its copy behind.
+    if not is_wanted(writer, through_millis):
+        return
+    # This write comes first, since an empty WAL would not show that a reader holds an older snapshot.
+    writer.run(f"UPDATE witness_erasure SET erase_at_millis = {NOW_MILLIS}, obstacle = 'unfinished'")
+    flush(writer)
+    if is_wanted(writer, through_millis):  # An earlier attempt may have left only the WAL to do.
+        # The copy of the tables and the WAL each take up to the size of the mirror.
+        if (missing := 2 * mirror.stat().st_size + MIB - shutil.disk_usage(mirror.parent).free) > 0:
+            give_up(writer, "disk_space", f"free {missing // MIB + 1:,} MiB more")
+        with heartbeats_excused(writer, mirror):
+            rebuild(writer, mirror)
+            flush(writer)
+    writer.run("UPDATE witness_erasure SET obstacle = NULL")
 
-    def steps(self, *, now: bool) -> Iterator[bool]:
-        """One round, if it is owed, and either due or wanted `now`. See `Database.erase`."""
-        with self._database.read() as sql:
-            [(duty, *times)] = sql.rows("SELECT unerased, erased_at_millis, erase_at_millis FROM witness_erasure")
-            if duty == 0:
-                return
-            records, indexes = record_count(sql), search_merge.indexes(sql)
-        rest_max = SMALL_REST_SECONDS_MAX if records <= SMALL_RECORDS else REST_SECONDS_MAX
-        if not now and is_resting(records, rest_max, *times):
-            return
-        if duty != self._duty and (now or not self._page):
-            for index in indexes:
-                step = partial(search_merge.begin, index=index)
-                while self._timed(partial(self._write, step)):
-                    step = partial(search_merge.step, index=index)
-                    yield False
-            self._duty, self._page = duty, 0
-        with self._database.read() as sql:
-            [(pages,)] = sql.rows("PRAGMA page_count")
-        while self._timed(partial(self._clear, range(self._page, self._page + PAGES_PER_STEP))):
-            self._page += PAGES_PER_STEP
-            if self._page >= pages:
-                self._rest(min(rest_max, REST_FACTOR * self._seconds), done=self._duty)
-                self._page, self._seconds = 0, 0
-                yield True
-                return
-            yield False
-        self._rest(SMALL_REST_SECONDS_MAX, done=0)
-        yield False
 
-    def finish_if_small(self) -> None:
-        """For a process that is leaving, which a large index would hold up."""
-        with self._database.read() as sql:
-            small = record_count(sql) <= SMALL_RECORDS
-        for _ in self.steps(now=True) if small else ():
-            pass
+def is_wanted(writer: Session, through_millis: float) -> bool:
+    """Returns True if the files hold text that was deleted at this time or earlier."""
+    return (found := unerased_text(writer)) is not None and found.since_millis <= through_millis
 
-    def _rest(self, seconds: float, done: object) -> None:
-        """A duty that came during the round stays."""
-        statement = """UPDATE witness_erasure SET unerased = iif(unerased IS ?, 0, unerased),
-            erased_at_millis = iif(?, ?, erased_at_millis), erase_at_millis = ?"""
-        now = int(time.time() * 1000)
-        self._write(lambda sql: sql.run(statement, [done, done, now, now + int(seconds * 1000)]))
 
-    def _write(self, work: Callable[[Sql], T]) -> T:
-        with self._database.write() as sql:
-            return work(sql)
+def flush(writer: Session) -> None:
+    """Copies the WAL into the database, over the old pages, and cuts the WAL to nothing."""
+    if not writer.checkpoint("TRUNCATE", READER_WAIT_MILLIS):
+        give_up(writer, "reader", "end that transaction")
+    writer.run("UPDATE witness_erasure SET unflushed = 0")
 
-    def _timed(self, job: Callable[[], bool]) -> bool:
-        started = time.monotonic()
-        try:
-            return job()
-        finally:
-            self._seconds += time.monotonic() - started
+
+def give_up(writer: Session, obstacle: str, advice: str) -> NoReturn:
+    """Stores what is in the erasure's way, and raises an error that says so."""
+    writer.run("UPDATE witness_erasure SET obstacle = ?", [obstacle])
+    seen = f"Deleted text is still in the mirror's files. {ERASURE_OBSTACLES[obstacle]}"
+    raise Retryable(seen, advice=f"{advice}, then run `consumer erase`")
+
+
+@contextlib.contextmanager
+def heartbeats_excused(writer: Session, mirror: Path) -> Iterator[None]:
+    """Stores that live workers cannot send heartbeats for a while, so that none loses its stream to a standby.
+
+    The pause has an end, because this process may be killed before it can withdraw it.
+    """
+    excuse = f"UPDATE witness_streams SET paused_until_millis = {NOW_MILLIS} + ? WHERE owner NOTNULL AND"
+    is_alive = f"heartbeat_millis > {NOW_MILLIS} - {HEARTBEAT_MILLIS}"
+    writer.run(f"{excuse} {is_alive}", [int(pause_seconds_max(mirror) * 1000)])
+    try:
+        yield
+    finally:  # They now have the usual time for their next heartbeat.
+        writer.run(f"{excuse} paused_until_millis > {NOW_MILLIS}", [HEARTBEAT_MILLIS])
+
+
+def rebuild(writer: Session, mirror: Path) -> None:
+    """Refills our tables and the search index in one transaction, so that a kill undoes it."""
+    with scratch_attached(writer, mirror), writer.transaction():
+        for table in schema.OWNED_TABLES:
+            refill(writer, table)
+        writer.run("INSERT INTO witness_search (witness_search) VALUES ('delete-all')")
+        writer.index_all_records()
+        writer.run("UPDATE witness_erasure SET unflushed = unerased, unerased = 0")
+
+
+def refill(writer: Session, table: str) -> None:
+    """Copies a table out, empties it, and copies it back. A bare DELETE frees every page, which zeroes it.
+
+    The copy has the same indexes, so SQLite moves each tree in order and sorts nothing. Triggers are set aside
+    meanwhile: they would fire for each row, and make the DELETE go row by row.
+    """
+    query = "SELECT type, name, sql FROM main.sqlite_master WHERE tbl_name = ? COLLATE NOCASE AND sql NOTNULL"
+    parts = writer.rows(f"{query} ORDER BY type <> 'table'", [table])
+    for kind, name, statement in parts:
+        if kind == "trigger":
+            writer.run('DROP TRIGGER "{}"'.format(name.replace('"', '""')))
+        else:
+            writer.run(re.sub("TABLE |INDEX ", r"\g<0>scratch.", statement, count=1))
+    # OR FAIL spares SQLite a journal of each page, which it would need to undo this one statement.
+    writer.run(f"INSERT OR FAIL INTO scratch.{table} SELECT * FROM main.{table}")
+    writer.run(f"DELETE FROM main.{table}")
+    writer.run(f"INSERT OR FAIL INTO main.{table} SELECT * FROM scratch.{table}")
+    for statement in (statement for kind, _, statement in parts if kind == "trigger"):
+        writer.run(statement)
+
+
+@contextlib.contextmanager
+def scratch_attached(writer: Session, mirror: Path) -> Iterator[None]:
+    """Attaches an empty database for the copies. Inside the mirror, they would leave its file twice as large."""
+    open_beside(mirror, "-erase").close()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.unlink, f"{mirror}-erase")
+        writer.run("ATTACH ? AS scratch", [f"{mirror}-erase"])
+        stack.callback(writer.run, "DETACH scratch")
+        writer.db.executescript("PRAGMA scratch.journal_mode = MEMORY; PRAGMA scratch.synchronous = OFF")
+        yield

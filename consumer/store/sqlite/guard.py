@@ -1,13 +1,12 @@
-"""Lends SQLite's open transaction to a handler."""
+"""Keeps a handler on SQLite from ending the transaction or writing our tables."""
 
 import sqlite3
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-from consumer.model import Db
 from consumer.store import views
 from consumer.store.guard import REFUSED, HandlerGuard
+from consumer.store.sqlite.session import code_of
 
 READS = {sqlite3.SQLITE_READ, sqlite3.SQLITE_SELECT, sqlite3.SQLITE_FUNCTION}
 NEVER = {sqlite3.SQLITE_TRANSACTION, sqlite3.SQLITE_ATTACH, sqlite3.SQLITE_DETACH}
@@ -18,6 +17,7 @@ ROLLED_BACK = "A statement of the handler's has rolled the page's transaction ba
 
 
 def authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
+    """Tells SQLite whether a handler may take this action. It may read anything, and write only its own tables."""
     if action in READS:
         return sqlite3.SQLITE_OK
     names = [name.lower() for name in (first, second) if name]
@@ -29,20 +29,15 @@ def authorize(action: int, first: str | None, second: str | None, *_: object) ->
     return sqlite3.SQLITE_DENY if ours or action in NEVER else sqlite3.SQLITE_OK
 
 
-def code_of(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-class SqliteGuard(HandlerGuard):
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        super().__init__()
-        self._connection = connection
+class SqliteGuard(HandlerGuard[sqlite3.Connection]):
+    """Sets an authorizer, with which SQLite refuses a forbidden statement before it runs."""
 
     def _guard(self) -> None:
         # A savepoint flushes the search index. Left to a statement of the handler's, that write would be denied.
         self._connection.execute("SAVEPOINT witness_flush")
         self._connection.execute("RELEASE witness_flush")
-        self._connection.execute("UPDATE witness_schema SET in_handler = 1")  # for the views; it is never committed
+        # The views read this flag. It is cleared again before the commit.
+        self._connection.execute("UPDATE witness_schema SET in_handler = 1")
         self._connection.set_authorizer(authorize)
 
     def _unguard(self) -> None:
@@ -65,7 +60,3 @@ class SqliteGuard(HandlerGuard):
 
     def _is_outage(self, error: Exception) -> bool:
         return code_of(error) in OUTAGES
-
-
-def handler_db(connection: sqlite3.Connection) -> AbstractContextManager[Db]:
-    return SqliteGuard(connection).handler_db()

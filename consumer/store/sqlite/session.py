@@ -1,4 +1,4 @@
-"""An open SQLite transaction."""
+"""Runs the store's SQL on a SQLite connection, and keeps its search index."""
 
 import contextlib
 import sqlite3
@@ -9,18 +9,21 @@ from typing import Any
 import msgspec
 
 from consumer.model import Db, Indexing
-from consumer.store.database import POSITION_BITS, Dialect, Lock, Ranking
-from consumer.store.sqlite.guard import handler_db
-from consumer.store.words import indexed_words
+from consumer.store.database import POSITION_BITS, Dialect, Lock, Ranking, Sql
+from consumer.store.search import indexed_words
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
-ROWS_PER_INSERT = (256, 16, 4, 1)  # few sizes: each prepared statement keeps a copy of its last values
+ROWS_PER_INSERT = (256, 16, 4, 1)  # There are few sizes, since each prepared statement keeps its last values.
 RECORD_TEXT = """CASE WHEN r.text_length >= 0 THEN substr(r.record, r.text_at, r.text_length)
     ELSE coalesce(r.text, json_extract(substr(r.record, r.text_at, -r.text_length), '$')) END"""
 INDEXED = f"coalesce(r.search_text, {RECORD_TEXT} || coalesce(' ' || r.more_text, ''))"
 HAS_WORDS = "r.search_text IS NOT ''"
+NOW_MILLIS = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer)"
+NOTE_DELETE = f"UPDATE witness_erasure SET unerased = {NOW_MILLIS} WHERE unerased = 0"
+INDEXED_AT_ONCE = 5000
+BUSY_SECONDS = 30
 DIALECT = Dialect(
-    now_millis="round((julianday('now') - 2440587.5) * 86400000)",
+    now_millis=NOW_MILLIS,
     timestamp="strftime('%Y-%m-%dT%H:%M:%fZ', {millis} / 1000.0, 'unixepoch')",
     json_text="json_extract({column}, '$.{field}')",
     json_flag="json_extract({column}, '$.{field}')",
@@ -36,16 +39,18 @@ DIALECT = Dialect(
     # Only a trigger may RAISE, but an error quotes a bad JSON path. As the key of the search for a stream's
     # rows it runs once, whether or not any row matches.
     guard="""witness_streams s CROSS JOIN witness_records r WHERE r.stream_id = CASE
-        WHEN coalesce(s.halted, s.reason) IS NOT NULL AND {refusal} IS NOT NULL THEN json_extract('{{}}', {refusal})
+        WHEN s.refusal IS NOT NULL AND {refusal} IS NOT NULL THEN json_extract('{{}}', {refusal})
         WHEN s.loaded = 1 THEN s.id END""",
     skip_locked="",
+    # A filter on `stream_status` must leave a halted stream out before the guard sees it.
+    filter_first="unlikely({condition})",
     # The driver gives up the interpreter for each row that it fetches, and must wait to get it back.
     all_rows="json_group_array(json_array({columns}))",
 )
 
 
 def statement_parts(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
-    """It takes only a statement's worth at a time, so each row is bound while the processor still caches it."""
+    """Divides rows among statements. It takes few at a time, so each is bound while the processor still caches it."""
     rows = iter(rows)
     while waiting := list(islice(rows, ROWS_PER_INSERT[0])):
         for size in ROWS_PER_INSERT:
@@ -54,12 +59,32 @@ def statement_parts(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any
                 del waiting[:size]
 
 
-class Session:
+class Session(Sql):
     dialect = DIALECT
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.db = connection
-        self.dropped_records = False  # since the WAL was last emptied
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Takes the write lock at once. A deferred transaction fails if it reads and then meets another writer."""
+        self.db.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.db.execute("COMMIT")
+        finally:
+            self.db.rollback()
+
+    def checkpoint(self, mode: str, wait_millis: int = 0) -> bool:
+        """Returns False if another connection or a full disk kept it from copying the whole WAL into the database."""
+        self.rows(f"PRAGMA busy_timeout = {wait_millis}")
+        try:
+            [(busy, frames, copied)] = self.rows(f"PRAGMA main.wal_checkpoint({mode})")
+            return not busy and copied == frames
+        except sqlite3.OperationalError:
+            return False
+        finally:
+            self.rows(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
 
     def run(self, statement: str, params: Sequence[Any] = ()) -> int:
         return self._execute(statement, params).rowcount
@@ -71,21 +96,20 @@ class Session:
         return self.db.execute(query)
 
     def insert(self, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        """OR FAIL, or SQLite would copy each page that it changes, to be able to undo this one statement."""
+        """Inserts many rows with each statement.
+
+        It uses OR FAIL, or SQLite would copy each page that it changes, to be able to undo this one statement.
+        """
         for part in statement_parts(rows):
             names, values = list(columns), list(chain.from_iterable(part))
-            for at in reversed(range(len(names))):  # the driver is slow to bind None
+            for at in reversed(range(len(names))):  # Leave out columns that are all None, which is slow to bind.
                 if values[at] is None and values[at :: len(names)].count(None) == len(part):
                     del values[at :: len(names)], names[at]
             places = ",".join([f"({','.join('?' * len(names))})"] * len(part))
             self.db.execute(f"INSERT OR FAIL INTO {table} ({', '.join(names)}) VALUES {places}", values)
 
-    def texts(self, query: str, params: Sequence[Any]) -> list[str]:
-        [(joined,)] = self.rows(f"SELECT group_concat(record, char(30)) FROM ({query})", params)
-        return str(joined).split("\x1e") if joined else []
-
     def search_text(self, indexing: Indexing, text: str, more_text: str) -> str | None:
-        """None for ASCII words, which the index splits itself."""
+        """Returns None for plain ASCII words, which the index splits itself."""
         if indexing == "words" and text.isascii() and more_text.isascii():
             return None
         return "" if indexing == "none" else " ".join(indexed_words(f"{text}\n{more_text}", indexing))
@@ -97,7 +121,7 @@ class Session:
         self.index_records(range(min(texts), max(texts) + 1))
 
     def add_records(self, columns: Sequence[str], rows: Iterable[tuple[Any, ...]], ids: range) -> None:
-        self.insert("witness_records", columns, rows)
+        super().add_records(columns, rows, ids)
         self.index_records(ids)
 
     def index_records(self, ids: range) -> None:
@@ -107,15 +131,22 @@ class Session:
             [ids.start, ids.stop],
         )
 
+    def index_all_records(self) -> None:
+        """Indexes in parts, because SQLite keeps a copy of each page that one statement changes."""
+        part, after = f"SELECT id FROM witness_records WHERE id > ? ORDER BY id LIMIT {INDEXED_AT_ONCE}", 0
+        while last := self.rows(f"SELECT max(id) FROM ({part})", [after])[0][0]:
+            self.index_records(range(after + 1, last + 1))
+            after = last
+
     def discard(self, table: str, through_id: int) -> None:
         self.run(f"DELETE FROM {table} WHERE id <= ?", [through_id])
 
     def drop_records(self, keys: list[int]) -> None:
         self._unindex(keys)
-        self.run("DELETE FROM witness_records WHERE id = ANY(?)", [keys])
+        super().drop_records(keys)
 
     def rank(self, ranking: Ranking) -> list[tuple[Any, ...]]:
-        """The range of row ids keeps the index to the chosen streams."""
+        """Ranks by FTS5's BM25. The range of row ids keeps the search of the index to the chosen streams."""
         ids, wanted = (
             ranking.stream_ids,
             (" OR " if ranking.any_term else " ").join(f'"{it}"' for it in ranking.phrases),
@@ -130,19 +161,22 @@ class Session:
         )
 
     def handler_db(self) -> contextlib.AbstractContextManager[Db]:
-        return handler_db(self.db)
+        from consumer.store.sqlite.guard import SqliteGuard  # Only a stream with a handler needs it.
+
+        return SqliteGuard(self.db).lent()
 
     def taken(self, locks: Collection[Lock]) -> set[Lock]:
         return set()
 
     def hold(self, stream_id: int) -> None:
-        """A write transaction already holds the whole file."""
+        """Does nothing, since a write transaction holds the whole file."""
 
     def evict(self, stream_id: int) -> None:
-        """Being in a write transaction, we know that no one else is."""
+        """Does nothing, since no one else can be in a write transaction while we are."""
 
     def _unindex(self, keys: list[int]) -> None:
-        self.dropped_records = True
+        """Takes these rows' words out of the search index, and notes that an erasure is needed."""
+        self.run(NOTE_DELETE)
         self.run(
             f"""INSERT INTO witness_search (witness_search, rowid, words)
             SELECT 'delete', id, {INDEXED} FROM witness_records r WHERE id = ANY(?) AND {HAS_WORDS} ORDER BY id""",
@@ -154,3 +188,8 @@ class Session:
             statement = statement.replace("= ANY(?)", "IN (SELECT value FROM json_each(?))")
             params = [msgspec.json.encode(p).decode() if isinstance(p, list) else p for p in params]
         return self.db.execute(statement, params)
+
+
+def code_of(error: Exception) -> int:
+    """Returns SQLite's primary result code, or 0 for an error that has none."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

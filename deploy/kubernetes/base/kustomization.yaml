@@ -12,4 +12,4 @@ configMapGenerator:
 images:
   - name: witness-consumer
     newName: registry.example/witness-consumer
-    newTag: 0.1.0
+    newTag: VERSION # the tag that you pushed

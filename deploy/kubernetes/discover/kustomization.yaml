@@ -58,4 +58,4 @@ patches:
 images: # as in ../base
   - name: witness-consumer
     newName: registry.example/witness-consumer
-    newTag: 0.1.0
+    newTag: VERSION # the tag that you pushed

@@ -15,6 +15,20 @@ spec:
             max by (job, namespace, server, stream, state) (
               (consumer_state == 1) * on (job, instance, stream) group_left (server) consumer_stream_info
             )
+        - record: stream:consumer_last_reported_timestamp_seconds:max
+          expr: max by (job, namespace, stream) (timestamp(consumer_stream_info))
+        - record: stream:consumer_retired:max
+          expr: |
+            max by (job, namespace, stream) (
+              last_over_time(consumer_stream_info[1h]) and on (job, instance) consumer_ready == 1
+              or (
+                last_over_time(stream:consumer_last_reported_timestamp_seconds:max[1h])
+                < on (job, namespace) group_left
+                max by (job, namespace) (process_start_time_seconds and on (job, instance) consumer_ready == 1)
+                unless on (job, namespace) (up == 0 or consumer_ready == 0)
+              )
+            )
+            unless on (job, namespace, stream) consumer_stream_info
         - record: stream:consumer_halted:max
           expr: |
             max by (job, namespace, server, stream, reason) (
@@ -24,6 +38,7 @@ spec:
               stream:consumer_halted:max
               and on (job, namespace, server, stream) last_over_time(stream:consumer_stream_info:max[1h])
               unless on (job, namespace, stream) stream:consumer_state:max{state!="starting"}
+              unless on (job, namespace, stream) stream:consumer_retired:max
             )
         - record: stream:consumer_pending_positions:max
           expr: |
@@ -102,7 +117,7 @@ spec:
             stream:consumer_pending_positions:max > 1000
             and deriv(stream:consumer_pending_positions:max[10m]) > 0
             and on (job, namespace, server, stream) stream:consumer_state:max{state="following"}
-            and on (job, namespace, stream) consumer_lag_seconds > 60
+            unless on (job, namespace, stream) consumer_lag_seconds <= 60
           for: 15m
           labels:
             severity: warning
@@ -111,11 +126,47 @@ spec:
             runbook: "`consumer runbook backlog-growing`, or /runbook#backlog-growing on a worker"
         - alert: ConsumerOutboxStuck
           expr: |
-            max by (job, namespace, stream, webhook) (consumer_outbox_oldest_age_seconds) > 600
+            max by (job, namespace, stream, webhook) (
+              consumer_outbox_oldest_age_seconds > 600
+              or min_over_time(consumer_outbox_failing[10m]) == 1 and consumer_outbox_failing offset 10m
+            )
             unless on (job, namespace, stream) stream:consumer_halted:max
           for: 5m
           labels:
             severity: warning
           annotations:
-            summary: "{{ $labels.stream }} has messages that {{ $labels.webhook }} has not taken for 15 minutes"
+            summary: "{{ $labels.stream }} has not been delivering to {{ $labels.webhook }} for 15 minutes"
             runbook: "`consumer runbook outbox-stuck`, or /runbook#outbox-stuck on a worker"
+        - alert: ConsumerLostWrites
+          expr: sum by (job, namespace, stream) (max by (job, namespace, stream, cause) (consumer_kept_rows)) > 0
+          for: 5m
+          keep_firing_for: 2m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.stream }} has {{ $value }} kept rows that are neither put back nor pruned"
+            runbook: "`consumer runbook lost-writes`, or /runbook#lost-writes on a worker"
+        - alert: ConsumerErasureOverdue
+          expr: max by (job, namespace) (consumer_erasure_overdue) == 1
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: Deleted text has stayed in the mirror's files for too long
+            runbook: "`consumer runbook erasure-overdue`, or /runbook#erasure-overdue on a worker"
+        - alert: ConsumerGroupEmpty
+          expr: max by (job, namespace, group) (consumer_group_members) == 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "Group {{ $labels.group }} follows nothing"
+            runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"
+        - alert: ConsumerDiscoveryStopped
+          expr: max by (job, namespace, group) (consumer_group_discovery_stopped) == 1
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "Group {{ $labels.group }} no longer finds its new members"
+            runbook: "`consumer runbook group-not-growing`, or /runbook#group-not-growing on a worker"

@@ -10,9 +10,9 @@ from consumer.base.runtime import forever
 from consumer.config import BaseStream, values
 from consumer.errors import Diverged, Halt
 from consumer.model import Record, Removal, ScanPage, Step, Verdict
-from consumer.ports import Column, Diagnosis, Source, View
+from consumer.ports import Column, Diagnosis, Feed, Source, View
 from consumer.reasons import Reason
-from consumer.sources.descriptor import Descriptor
+from consumer.registry import Descriptor
 
 
 class ToyStream(BaseStream):
@@ -67,7 +67,7 @@ class Toy(Source):
         return int(time.time() * 1000)
 
 
-class ToyFeed:
+class ToyFeed(Feed):
     def __init__(self, source, witness, follower, once):
         self._source, self._witness, self._follower, self._once = source, witness, follower, once
 

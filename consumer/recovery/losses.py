@@ -1,0 +1,308 @@
+"""Finds what a restore has lost, which is what a reconcile keeps.
+
+Lost ends are found first, from the mirror's removal marks, because a record that is visible again must be dealt with
+before the reconcile installs it. Lost rows are found afterwards, as the source's listing is compared with the mirror.
+"""
+
+from collections.abc import AsyncIterator, Collection, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from consumer.base.runtime import monotonic
+from consumer.engine.load import Classified
+from consumer.engine.scan import Part
+from consumer.engine.stream import Stream
+from consumer.errors import Diverged
+from consumer.losses import KIND_OF, Family, Kept
+from consumer.model import Record, Removal, Step, Witness
+from consumer.ports import ResumePoint
+from consumer.sources.qilbeedb import evidence, surviving
+from consumer.sources.qilbeedb.source import Qilbee
+from consumer.sources.qilbeedb.surviving import Current, Fork, RowOrigin, Surviving, SurvivingHistory
+from consumer.sources.qilbeedb.wire import Position
+from consumer.store import kept, log, streams
+from consumer.store.records import Records
+from consumer.store.transaction import Transaction
+
+CHUNK = 500
+DOUBT = "cause = 'unknown', sender = NULL"
+
+
+class Removed(NamedTuple):
+    """A record that the mirror has removed, or hides because it has expired."""
+
+    origin: RowOrigin
+    at_millis: int  # when it ended at the latest, by the source's clock
+    family: Family
+
+
+class LossFinder:
+    """Keeps every difference as `unknown`. It serves a source whose feed cannot tell what was lost."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    async def classify(self, part: Part) -> Classified:
+        actions = actions_in(part)
+        texts = await self._stream.records(lambda mirror: mirror.texts(actions))
+        return Classified([Kept(key, action, "unknown", texts.get(key)) for key, action in actions.items()], {})
+
+
+class FeedLossFinder(LossFinder):
+    """Tells a loss from a later change by QilbeeDB's feed. It outlasts retries, so that the feed is read only once."""
+
+    def __init__(self, stream: Stream, source: Qilbee, lost: ResumePoint, installs_revived: bool) -> None:
+        super().__init__(stream)
+        self._source, self._lost, self._installs_revived = source, lost, installs_revived
+        self._history: SurvivingHistory | None = None
+        self._suspects: list[str] | None = None  # the removed records that a restore may have brought back
+        self._expired: dict[str, int] = {}  # the rows that are still stored, each with the expiry that has passed
+        self._revived: set[str] = set()
+        self._skew_millis = self._checked = 0
+
+    @property
+    def history(self) -> SurvivingHistory:
+        if self._history is None:
+            raise RuntimeError("The fork has not been looked for yet.")
+        return self._history
+
+    @property
+    def fork(self) -> str:
+        """The fork, in the form in which this reconcile stores it with each kept row."""
+        return surviving.fork_text(self.history.fork.shared)
+
+    async def prepare(self) -> None:
+        """Finds the fork, reads the surviving feed, and picks the removals to look at. It changes nothing."""
+        stream, scan = self._stream, self._stream.progress.scan
+        if self._history is None:
+            trail = await stream.destination.read(partial(streams.trail, stream_id=stream.id))
+            asked_at = monotonic()
+            self._skew_millis = await self._source.now_millis() - int(asked_at * 1000)
+            stored = msgspec.json.decode(scan.fork, type=Fork) if scan and scan.fork else None
+            self._history = SurvivingHistory(self._source.client, self._lost, [it for _, it in trail], stored)
+
+        async def look(ids: Collection[str]) -> Mapping[str, RowOrigin]:
+            stream.advances += 1
+            return await stream.records(partial(origins, ids))
+
+        any_kept = await stream.destination.read(partial(kept.any_stored, stream_id=stream.id))
+        await self._history.find_fork(look, any_kept=any_kept)
+        await self._read_through(None)
+        if self._suspects is None:
+            self._suspects = await self._find_suspects()
+
+    async def ends(self) -> AsyncIterator[Classified]:
+        """Yields the lost ends, with new evidence for their marks. An end whose action is `added` is revived."""
+        stream, suspects = self._stream, self._suspects or []
+        for start in range(0, len(suspects), CHUNK):
+            removed = await stream.records(partial(self._removed, suspects[start : start + CHUNK]))
+            reading = await self._source.read(sorted({key for it in removed.values() for key in it.family.ids}))
+            await self._read_through(reading.witness)
+            classified = Classified([], {})
+            for key, it in removed.items():
+                current = self.history.events.current([key, *it.family.ids], reading.records)
+                if end := self._lost_end(key, it, current):
+                    classified.kept.append(self._doubted(end))
+                    self._revived.update([key] if end.action == "added" else [])
+                if key in self._expired:  # it is still a row, and has no mark
+                    continue
+                if not reading.records[key] and self.history.events.last(key):
+                    classified.evidence[key] = self.history.evidence_for(key, None)
+                elif self.history.is_lost(key, evidence.decode(it.origin.evidence)):
+                    classified.evidence[key] = evidence.scanned(self.history.events.end.sequence)
+            if start > self._checked:  # a retry starts again, and only new ground may reset its backoff
+                self._checked, stream.advances = start, stream.advances + 1
+            yield classified
+
+    async def revived(self) -> AsyncIterator[list[Kept]]:
+        """Yields the rows of the revived records, a chunk at a time."""
+        async for classified in self.ends():
+            if rows := [row for row in classified.kept if row.action == "added"]:
+                yield rows
+
+    async def keep_ends(self) -> int:
+        """Stores the fork, and then the lost ends. Returns how many records are revived."""
+        stream, fork, revived = self._stream, self.history.fork, 0
+
+        def store_fork(transaction: Transaction) -> None:
+            transaction.update_scan(fork=msgspec.json.encode(fork).decode())
+            if fork.forgotten:
+                kept.change(transaction.sql, stream.id, DOUBT, "cause <> 'conflict'")
+
+        def store(classified: Classified, transaction: Transaction) -> None:
+            # A delete of a record that we never read may have been that of a copy whose create went unanswered.
+            # Sending that create again would revive the record.
+            if any(row.cause == "lost_delete" and row.outcome == "absent" for row in classified.kept):
+                kept.change(transaction.sql, stream.id, DOUBT, "sender IS NOT NULL")
+            transaction.keep(classified.kept)
+            transaction.apply(Step(evidence=classified.evidence))
+
+        await stream.write(store_fork)
+        async for classified in self.ends():
+            await stream.write(partial(store, classified))
+            revived += sum(row.action == "added" for row in classified.kept)
+        return revived
+
+    async def classify(self, part: Part) -> Classified:
+        """Returns the rows to keep from one part of the listing, and the evidence for the rows that replace them."""
+        stream, found, actions, classified = self._stream, part.difference, actions_in(part), Classified([], {})
+        theirs = {record.record_id: record for record in found.added + found.changed}
+        await self._read_through(part.page.witness)
+
+        def look(mirror: Records) -> tuple[dict[str, RowOrigin], dict[str, str], dict[str, Family], dict[str, Removed]]:
+            families = kept.families(mirror.sql, mirror.stream_id, actions)
+            ended = [it.record_id for it in found.added if families.get(it.record_id, Family([])).standing_end]
+            return origins(actions, mirror), mirror.texts(actions), families, self._removed(ended, mirror)
+
+        known, texts, families, ended = await stream.records(look) if actions else ({}, {}, {}, {})
+        for key, it in {} if self._installs_revived else ended.items():
+            end = self._lost_end(key, it, self.history.events.current([key], theirs))
+            if end and end.action == "added":
+                raise Diverged("Another restore has brought back a record during the reconcile.")
+        for key, action in actions.items():
+            if key in texts and key not in self._revived:
+                family = families.get(key, Family([key]))
+                row = self._lost_row(self._source.parse(texts[key]), known[key], theirs.get(key), action, family)
+                classified.kept.extend([self._doubted(row)] if row else [])
+            elif key not in known and key not in families and stream.progress.loaded:  # the mirror never had it
+                is_news = surviving.is_news(self.history.events.last(key), self.history.fork)
+                classified.kept.extend([] if is_news else [Kept(key, action, "unknown", fork=self.fork)])
+            classified.evidence[key] = self.history.evidence_for(key, theirs.get(key))
+        return classified
+
+    async def finish(self) -> None:
+        """Brings the rows of earlier reconciles in line with the surviving history, once the mirror equals that."""
+        stream, shared = self._stream, self.history.fork.shared
+
+        def erase(ids: list[str], transaction: Transaction) -> None:
+            """Erases what is kept of deleted records. A copy that the mirror never held gets a `deleted` mark too."""
+            unseen = {*ids}.intersection(kept.erase_deleted(transaction.sql, stream.id, ids))
+            unseen -= origins(unseen, transaction.records).keys()
+            marks = {key: self.history.evidence_for(key, None) for key in sorted(unseen)}
+            transaction.apply(Step(removals=[Removal(key, "deleted") for key in marks], evidence=marks))
+
+        def move_forks(transaction: Transaction) -> None:
+            for text in kept.distinct(transaction.sql, stream.id, "evidence", "1 = 1"):
+                cursor = surviving.fork_cursor(text)
+                if cursor.sequence > shared.sequence or cursor.generation != shared.generation:
+                    kept.move_fork(transaction.sql, stream.id, text, self.fork)
+
+        await self._read_through(stream.progress.point.require_witness())
+        if await stream.destination.read(partial(kept.any_stored, stream_id=stream.id)):
+            for ids in self.history.events.deleted():
+                await stream.write(partial(erase, ids))
+            await stream.write(move_forks)
+
+    async def _find_suspects(self) -> list[str]:
+        """Returns the removed records that have lost an event, have a surviving one, or ended before another restore.
+
+        No other removed record can be visible again, so the server need not be asked about the rest.
+        """
+        stream, now_millis, after = self._stream, self._now_millis(), ""
+        due = await stream.records(lambda mirror: mirror.due(2**64 - 1, now_millis, 2**31))
+        ended = await stream.destination.read(lambda sql: kept.distinct(sql, stream.id, "record_id", kept.ENDS))
+        self._expired, suspects = due.expired, {*due.expired, *due.notes, *ended}
+        while marks := await stream.records(partial(Records.marks_after, record_id=after)):
+            last_kinds, after = self.history.events.last_kinds(marks), max(marks)
+            for key, mark in marks.items():
+                known, last_kind = evidence.decode(mark.evidence), last_kinds.get(key)
+                still_deleted = known and known.kind == last_kind == evidence.DELETED
+                if self.history.is_lost(key, known) or (last_kind and not still_deleted):
+                    suspects.add(key)
+        return sorted(suspects)
+
+    def _removed(self, ids: list[str], mirror: Records) -> dict[str, Removed]:
+        """Looks up these records, and leaves out those of which the mirror serves any member."""
+        families = kept.families(mirror.sql, mirror.stream_id, ids)
+        known, times = origins({*ids, *families}, mirror), log.removal_times(mirror.sql, mirror.stream_id, ids)
+        known |= {key: RowOrigin(known[key].evidence, "expired") for key in self._expired.keys() & known.keys()}
+        found = {
+            key: Removed(
+                known.get(key, RowOrigin(None, "reconciled")),
+                self._expired.get(key) or times.get(key, 0),
+                families.get(key, Family([key])),
+            )
+            for key in ids
+        }
+        served = {key for key, origin in known.items() if not origin.removed}
+        return {key: it for key, it in found.items() if served.isdisjoint(it.family.ids)}
+
+    def _lost_end(self, key: str, removed: Removed, current: Current) -> Kept | None:
+        """Returns the row to keep for a removed record. Its action is `added` if the record is revived."""
+        fork, known = self.history.fork, evidence.decode(removed.origin.evidence)
+        end, is_new = self._end_that_stands(key, removed, current)
+        if end is None or current.is_deleted:
+            return None
+        shared = min(fork.shared.sequence, surviving.fork_cursor(end.fork).sequence)
+        cause = surviving.of_end(end, current.last, shared, [*removed.family.rows, end])
+        row = Kept(key, "none", cause, None, end.revision, end.written_at_millis, self.fork, end.last_event)
+        if current.record and not (current.record.sources and end.cause == "lost_update"):  # it ends with its source
+            return replace(row, action="added") if cause != "conflict" else row if is_new else None
+        # A put-back's own delete may be the one that is lost. The first delete then says when the record was created.
+        first = evidence.decode(end.last_event) or known
+        is_undone = (is_new or self.history.is_lost(key, known)) and first and surviving.born_before(first, fork)
+        if end.cause == "lost_delete" and (current.last or is_undone):
+            # The record is hidden, but the server has its text again.
+            return row if is_new or (cause != "conflict" and end.outcome != "kept") else None
+        return replace(row, cause=end.cause, outcome="absent") if is_new and key not in self._expired else None
+
+    def _end_that_stands(self, key: str, removed: Removed, current: Current) -> tuple[Kept | None, bool]:
+        """Returns the last end that we saw of a record, and whether no earlier reconcile has kept it."""
+        reason, family, known = removed.origin.removed or "", removed.family, evidence.decode(removed.origin.evidence)
+        cause = surviving.end_of(reason, known)
+        written_at = known.at_millis if known and known.at_millis and cause != "lost_update" else removed.at_millis
+        end = Kept(key, "none", cause or "unknown", None, known.revision if known else 0, written_at, self.fork)
+        if cause and self.history.is_lost(key, known) and not surviving.adds_nothing(None, known, family):
+            return replace(end, last_event=removed.origin.evidence), True
+        if family.standing_end and reason != "source_changed":
+            return family.standing_end, False
+        if reason == "deleted":  # no history goes on after a delete, whatever the positions say
+            newest = family.rows[-1] if family.rows else None
+            if newest and (newest.cause, newest.outcome) == ("conflict", "kept"):
+                return replace(newest, cause="lost_delete"), False  # its fork shows whether the later write survives
+            return (None if newest else end), not newest
+        # If a read found nothing and no event explained that yet, we cannot tell how to end the record again.
+        is_unexplained = reason in ("hidden", "expired") and not surviving.is_news(current.last, self.history.fork)
+        is_back = is_unexplained and current.record and not (current.record.sources or family.wanted)
+        return (replace(end, cause="unknown") if is_back else None), True
+
+    def _lost_row(
+        self, ours: Record, origin: RowOrigin, theirs: Record | None, action: str, family: Family
+    ) -> Kept | None:
+        """Returns the row to keep for a record that differs, if the server has lost the mirror's version of it."""
+        key, events, known = ours.record_id, self.history.events, evidence.decode(origin.evidence)
+        last = events.last(key)
+        own = events.at_revision(key, ours.revision) if last and last.revision >= ours.revision else None
+        seen = Surviving(theirs, last, own, self._now_millis(), events.first_at_millis, family.rows)
+        cause = surviving.of_row(ours, known, seen, self.history.fork)
+        if cause is None or surviving.adds_nothing(ours, known, family):
+            return None
+        return Kept(key, action, cause, ours.json, ours.revision, ours.modified_at_millis, self.fork, origin.evidence)
+
+    def _doubted(self, row: Kept) -> Kept:
+        """Makes the cause `unknown` if the mirror has forgotten a recovery, since clients may have written after it."""
+        is_in_doubt = self.history.fork.forgotten and row.outcome == "kept" and row.cause in KIND_OF
+        return replace(row, cause="unknown") if is_in_doubt else row
+
+    async def _read_through(self, witness: Witness | None) -> None:
+        while await self.history.events.read(Position.of(witness).horizon if witness else None):
+            self._stream.advances += 1
+
+    def _now_millis(self) -> int:
+        return int(monotonic() * 1000) + self._skew_millis
+
+
+def actions_in(part: Part) -> dict[str, str]:
+    """Returns what the reconcile does to each row of this part that differs."""
+    found = part.difference
+    actions = {it.record_id: "added" for it in found.added} | {it.record_id: "changed" for it in found.changed}
+    return actions | dict.fromkeys(found.removed, "removed")
+
+
+def origins(ids: Collection[str], mirror: Records) -> dict[str, RowOrigin]:
+    rows = {key: RowOrigin(row.evidence) for key, row in mirror.held(ids).items()}
+    marks = mirror.marks([key for key in ids if key not in rows])
+    return rows | {key: RowOrigin(mark.evidence, mark.reason) for key, mark in marks.items()}

@@ -1,0 +1,492 @@
+"""Reads the history that survived a restore, finds where the mirror's parts from it, and gives each loss its cause.
+
+A cause of None means that nothing of ours was lost, and `unknown` means that the evidence does not decide. The
+server's clock never makes a write safe to overwrite, because a restore may have set it back.
+"""
+
+import contextlib
+import json
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from consumer.base.files import Scratch
+from consumer.errors import Blocked, Diverged
+from consumer.losses import Cause, Family, Kept, review_of, same_payload
+from consumer.model import Record, Witness
+from consumer.ports import ResumePoint
+from consumer.sources.qilbeedb import evidence
+from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
+from consumer.sources.qilbeedb.evidence import (
+    BEFORE_SCAN,
+    CREATED,
+    DELETED,
+    DIGITS,
+    KINDS,
+    LEAVES_RECORD_ALONE,
+    OTHER,
+    REVIEWED,
+    SCANNED,
+    UNKNOWN,
+    UPDATED,
+    Evidence,
+    decode,
+)
+from consumer.sources.qilbeedb.positions import count_surviving, from_receipt, holds, tip_of
+from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
+
+# Positions count from the start of the stretch, and revisions are text, so that all 64 bits of each fit.
+COLUMNS = "record_id TEXT, position INTEGER, kind TEXT, revision TEXT, digest TEXT, at_millis INTEGER"
+TABLES = f"""CREATE TABLE events ({COLUMNS}, PRIMARY KEY (record_id, position)) WITHOUT ROWID;
+    CREATE TABLE unsorted ({COLUMNS})"""
+UNSORTED_MAX = 100_000  # ids are random, so filing events one by one would read and write a page for each
+CHUNK = 1000
+
+
+class Event(NamedTuple):
+    position: int
+    kind: str
+    revision: int
+    digest: str  # only its first digits
+    at_millis: int
+
+
+class Current(NamedTuple):
+    """What the server has of a family now."""
+
+    record_id: str  # the member that exists in the server's history, if any is known to
+    record: Record | None  # None if it is hidden, deleted or unknown
+    last: Event | None
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.last is not None and self.last.kind == DELETED
+
+
+class Events:
+    """The server's events after `start`, stored in a temporary table so that they can be looked up by record."""
+
+    def __init__(self, client: Client, start: Cursor) -> None:
+        self._client, self._start, self.end = client, start.sequence, start
+        self._scratch = Scratch(TABLES)
+        self._unsorted = 0
+        self.first_at_millis: int | None = None
+
+    async def read(
+        self, tip: Cursor | None, inspect: Callable[[list[FeedEntry]], Awaitable[None]] | None = None
+    ) -> bool:
+        """Reads one more page towards `tip`, or towards the server's own tip. Returns False once it is there.
+
+        If `inspect` fails, the next call reads the same page again.
+        """
+        if tip == self.end:
+            return False
+        if tip and tip.sequence <= self.end.sequence:
+            raise Diverged(f"The server no longer holds position {self.end.sequence}.")
+        entries = await self._client.changes(self.end, tip, PAGE_EVENTS_MAX)
+        if inspect:
+            await inspect(entries)
+        if entries:
+            self._store(entries)
+        return tip is not None or len(entries) == PAGE_EVENTS_MAX
+
+    def of(self, record_id: str, rest: str = "ORDER BY position", *params: str) -> list[Event]:
+        query = f"SELECT position, kind, revision, digest, at_millis FROM events WHERE record_id = ? {rest}"
+        found = self._rows(query, record_id, *params)
+        return [Event(at + self._start, kind, int(revision), *more) for at, kind, revision, *more in found]
+
+    def last(self, record_id: str) -> Event | None:
+        return next(iter(self.of(record_id, "ORDER BY position DESC LIMIT 1")), None)
+
+    def at_revision(self, record_id: str, revision: int) -> Event | None:
+        return next(iter(self.of(record_id, "AND revision = ? ORDER BY position LIMIT 1", str(revision))), None)
+
+    def last_kinds(self, ids: Collection[str]) -> dict[str, str]:
+        """Returns the kind of the last event of each of these records that has one."""
+        query = """SELECT record_id, kind, max(position) FROM events
+            WHERE record_id IN (SELECT value FROM json_each(?)) GROUP BY 1"""
+        return {key: kind for key, kind, _ in self._rows(query, json.dumps([*ids]))}
+
+    def current(self, ids: Sequence[str], records: Mapping[str, Record | None]) -> Current:
+        """Picks the member that is visible, or else the one that an event named last, or else the first."""
+        members = [Current(key, records.get(key), self.last(key)) for key in ids]
+        return max(members, key=lambda it: (it.record is not None, it.last.position if it.last else -1))
+
+    def deleted(self) -> Iterator[list[str]]:
+        query, after = f"SELECT record_id FROM events WHERE record_id > ? AND kind = ? ORDER BY 1 LIMIT {CHUNK}", ""
+        while ids := [key for (key,) in self._rows(query, after, DELETED)]:
+            yield ids
+            after = ids[-1]
+
+    def _store(self, entries: list[FeedEntry]) -> None:
+        rows = [
+            (
+                change.record_id,
+                entry.cursor.sequence - self._start,
+                KINDS.get(change.kind, OTHER),
+                str(change.record_revision),
+                entry.cursor.prefix_digest[:DIGITS],
+                change.committed_at_millis,
+            )
+            for entry in entries
+            if (change := entry.change).kind != LEAVES_RECORD_ALONE
+        ]
+        self._scratch.put("unsorted", rows)
+        self._unsorted += len(entries)
+        if self._unsorted >= UNSORTED_MAX:
+            self._sort()
+        self.end = entries[-1].cursor
+        if self.first_at_millis is None:
+            self.first_at_millis = entries[0].change.committed_at_millis
+
+    def _sort(self) -> None:
+        if self._unsorted:
+            self._scratch.rows("REPLACE INTO events SELECT * FROM unsorted ORDER BY record_id")
+            self._scratch.rows("DELETE FROM unsorted")
+            self._unsorted = 0
+
+    def _rows(self, query: str, *params: str) -> list[Any]:
+        self._sort()
+        return self._scratch.rows(query, *params)
+
+
+class Fork(Struct, frozen=True):
+    """The place where the two histories begin to differ. It is after `shared`, and no later than `parted`."""
+
+    start: Cursor  # the surviving feed is read from here
+    whole: bool  # `start` is the journal's baseline, because none of the mirror's earlier witnesses survives
+    shared: Cursor
+    parted: int
+    applied: int
+    restored: bool  # False if the server still holds all that the mirror has seen
+    anew: bool = False  # the backup had no journal for the scope, and the server has begun another
+    forgotten: bool = False  # the server shows a recovery that this mirror has no record of
+
+
+class StoredFork(Struct, frozen=True, array_like=True):
+    """The form in which a kept row stores its fork."""
+
+    cursor: Cursor
+
+
+class Surviving(NamedTuple):
+    """What the server says of one record. Its events are those after the fork's `start`."""
+
+    listed: Record | None
+    last: Event | None
+    own: Event | None  # the event that made the revision which we hold
+    now_millis: int
+    first_at_millis: int | None  # the time of the first event on any record
+    kept: Sequence[Kept] = ()  # what earlier reconciles kept of its family
+
+
+@lru_cache(64)
+def fork_cursor(stored: str | None) -> Cursor:
+    return msgspec.json.decode(stored or "", type=StoredFork).cursor
+
+
+@lru_cache(64)
+def fork_text(cursor: Cursor) -> str:
+    return msgspec.json.encode(StoredFork(cursor)).decode()
+
+
+def is_earlier(event: Event | None, shared: int, kept: Sequence[Kept]) -> bool:
+    """Returns whether the event is surely no client's write that is newer than a lost version.
+
+    `shared` is a position up to which the event's history is also that version's.
+    """
+    return event is None or event.kind == CREATED or event.position <= shared or is_known(event, kept)
+
+
+def is_known(event: Event | None, kept: Sequence[Kept]) -> bool:
+    """Returns whether the event led up to one of these kept versions, or put one back.
+
+    We store only a few digits of each digest. A later write could match those by chance, so its time must fit too.
+    """
+    if event is None:
+        return False
+    digests = [
+        known.digest_of(event.revision)
+        for row in kept
+        if (known := decode(row.last_event)) and event.at_millis <= (row.written_at_millis or 0)
+    ]
+    return event.digest in digests + [row.new_event for row in kept if row.new_revision == event.revision]
+
+
+def adds_nothing(ours: Record | None, evidence: Evidence | None, family: Family) -> bool:
+    """Returns whether the mirror's row, or its removal, is only what a reconcile installed or a put-back wrote."""
+    if (wanted := family.wanted) is None:
+        return False
+    if ours and wanted.record and review_of(ours.json) is None and same_payload(ours.json, wanted.record):
+        return True  # a put-back wrote the payload, and was killed before the review
+    at_millis = (ours.modified_at_millis if ours else evidence and evidence.at_millis) or 0
+    if evidence is None or (ours and ours.revision != evidence.revision):  # no event vouches for this version
+        return bool(ours and ours.revision < (wanted.revision or 0) and at_millis <= (wanted.written_at_millis or 0))
+    event = Event(evidence.position, evidence.kind, evidence.revision, evidence.digest_of(evidence.revision), at_millis)
+    return is_earlier(event, fork_cursor(wanted.fork).sequence, family.rows)
+
+
+def of_row(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> Cause | None:
+    """Returns the cause for a row that the server lists differently, or not at all."""
+    last, listed = seen.last, seen.listed
+    if last and last.kind == DELETED:  # even if our version was lost, because its owner wants the text gone
+        return None
+    survived = survives(ours, evidence, seen, fork)
+    if survived:
+        return None if moved_on(ours, seen) else "unknown"
+    if not (last or listed):
+        if never_existed(ours, evidence, seen, fork):
+            return "lost_create"
+        if evidence is None or evidence.born == UNKNOWN or fork.whole:
+            return "unknown"
+    if survived is None:
+        return "unknown"
+    if last and not is_earlier(last, fork.shared.sequence, seen.kept):
+        is_later = last.revision >= ours.revision or last.position >= fork.parted
+        is_later |= last.at_millis > (ours.modified_at_millis or 0)
+        return "conflict" if is_later and last.kind != OTHER else "unknown"
+    if listed and listed.revision >= ours.revision and not is_known(last, seen.kept):
+        return "unknown"
+    return "lost_update" if content_lost(ours, evidence, seen, fork) else "lost_review"
+
+
+def end_of(reason: str, evidence: Evidence | None) -> Cause | None:
+    """Returns the write that ended a record, given why the mirror removed it. An update can only make it expire."""
+    kind = evidence and evidence.kind
+    if reason == "deleted" or kind == DELETED:
+        return "lost_delete"
+    if reason == "source_changed" or kind not in (REVIEWED, UPDATED):  # then the loss is that of its source
+        return None
+    return "lost_review" if kind == REVIEWED and reason != "expired" else "lost_update"
+
+
+def of_end(end: Kept, last: Event | None, shared: int, kept: Sequence[Kept]) -> Cause:
+    """Returns the cause for a lost end, given the last event that the server has for the record."""
+    if last is None or is_earlier(last, shared, kept):
+        return end.cause
+    return "conflict" if last.kind != OTHER and last.at_millis > (end.written_at_millis or 0) else "unknown"
+
+
+def is_news(last: Event | None, fork: Fork) -> bool:
+    """Returns whether an event that the mirror never applied explains why a record is listed."""
+    return last is not None and last.position > min(fork.shared.sequence, fork.applied)
+
+
+def is_lost(evidence: Evidence, own: Event | None, fork: Fork) -> bool:
+    """Returns whether the evidence names an event that the surviving history lacks."""
+    if evidence.kind == SCANNED or (not fork.whole and evidence.position <= fork.start.sequence):
+        return False
+    if not (own and own.position == evidence.position and own.digest == evidence.digest_of(own.revision)):
+        return True
+    # Past the fork a few digits could agree by chance. If the time agrees too, this reconcile applied that event.
+    return own.position >= fork.parted and evidence.at_millis not in (0, own.at_millis)
+
+
+def survives(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool | None:
+    """Returns whether the surviving history holds our version, or None if nothing says."""
+    own, last = seen.own, seen.last
+    if evidence and evidence.kind != SCANNED and evidence.revision == ours.revision:
+        return not is_lost(evidence._replace(at_millis=ours.modified_at_millis or 0), own, fork)
+    if not fork.restored or (evidence and evidence.kind == SCANNED and evidence.position <= fork.shared.sequence):
+        return True
+    # The row's scan was lost, or the row was read ahead of its event, so only revisions are left to go by.
+    if any(event and event.kind == OTHER for event in (own, last)):
+        return None
+    if own:
+        if own.kind == CREATED or own.position <= fork.shared.sequence:
+            return True
+        return False if own.position >= fork.parted or own.at_millis > (ours.modified_at_millis or 0) else None
+    if last:
+        return last.revision > ours.revision
+    return False if seen.listed and seen.listed.revision < ours.revision else None
+
+
+def moved_on(ours: Record, seen: Surviving) -> bool:
+    """Returns whether a later event, an expiry or a source explains why the server no longer shows our version."""
+    later = seen.last is not None and seen.last.revision > ours.revision
+    if seen.listed:
+        return later and seen.listed.revision > ours.revision
+    return later or hides_silently(ours, seen)
+
+
+def hides_silently(ours: Record, seen: Surviving) -> bool:
+    """Returns whether the server could hide the record with no event, because it is derived or has expired."""
+    return bool(ours.sources) or has_expired(ours, seen.now_millis)
+
+
+def has_expired(record: Record, now_millis: int) -> bool:
+    return record.valid_until_millis is not None and record.valid_until_millis <= now_millis
+
+
+def never_existed(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
+    """Returns whether a record that the server neither lists nor names is unknown to it, and not merely hidden."""
+    if evidence and evidence.born > BEFORE_SCAN:
+        return not born_before(evidence, fork)
+    if fork.anew or (ours.revision == 1 and not hides_silently(ours, seen)):
+        return True
+    # Only a record that is older than the journal can exist without an event.
+    return fork.whole and seen.first_at_millis is not None and (ours.created_at_millis or 0) >= seen.first_at_millis
+
+
+def born_before(evidence: Evidence, fork: Fork) -> bool:
+    """Returns whether the record was created in the part of the history that surely survived."""
+    return not fork.whole and BEFORE_SCAN <= evidence.born <= fork.start.sequence
+
+
+def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
+    """Returns whether more than a review was lost."""
+    if review_of(ours.json) is None:
+        return True
+    if seen.listed:
+        return not same_payload(ours.json, seen.listed.json)
+    if ours.sources or (seen.last and seen.last.revision == ours.revision - 1):
+        return False
+    if evidence and evidence.kind == REVIEWED and evidence.revision == ours.revision:
+        return fork.whole if evidence.written == BEFORE_SCAN else not 0 < evidence.written <= fork.shared.sequence
+    return True
+
+
+class RowOrigin(NamedTuple):
+    """What the mirror has of a record, without its text. That is a row, or else the mark of its removal."""
+
+    evidence: str | None
+    removed: str | None = None  # the mark's reason
+
+
+OriginLookup = Callable[[Collection[str]], Awaitable[Mapping[str, RowOrigin]]]
+
+
+class SurvivingHistory:
+    """The server's feed from the fork on. After an error, each call goes on from where it stopped."""
+
+    fork: Fork
+    events: Events
+
+    def __init__(self, client: Client, lost: ResumePoint, trail: Sequence[Witness], stored: Fork | None) -> None:
+        self._client, self._lost, self._stored = client, Position.of(lost.require_witness()), stored
+        self._receipt = from_receipt(lost.receipt)
+        self._cursors = [Position.of(witness).applied for witness in trail] + [self._lost.applied]
+        self._searching: Cursor | None = None  # the tip, while the fork is being narrowed
+        self._begun = False
+
+    async def find_fork(self, origins: OriginLookup, *, any_kept: bool) -> None:
+        """Sets `fork`. Call it before the mirror changes, because the mirror's rows show where the fork is."""
+        if not self._begun:
+            await self._begin()
+        while self._searching and self.events.end.sequence + 1 < self.fork.parted:
+            if not await self._narrow(self._searching, origins):
+                break
+        self._searching = None
+        if self.fork is not self._stored and (self.fork.restored or any_kept):
+            self.fork = replace(self.fork, forgotten=await self._shows_unknown_recovery())
+        self._stored = self.fork
+
+    def evidence_for(self, record_id: str, theirs: Record | None) -> str:
+        """Returns the evidence for what replaces the mirror's row, so that a later restore can be judged too."""
+        events, text = self.events.of(record_id), None
+        if not events or events[-1].kind == evidence.OTHER or (theirs and theirs.revision != events[-1].revision):
+            return evidence.scanned(self.events.end.sequence)
+        for position, kind, revision, digest, at_millis in events:
+            if kind == evidence.CREATED:
+                text = evidence.created(position, digest)
+            elif kind != evidence.OTHER:
+                text = evidence.following(text, kind, revision, position, digest, at_millis)
+        return text or ""
+
+    def is_lost(self, record_id: str, known: evidence.Evidence | None) -> bool:
+        """Returns whether the evidence names an event that the surviving history lacks."""
+        if known is None or not is_lost(known, None, self.fork):  # the usual answer, which needs no lookup
+            return False
+        return is_lost(known, self.events.at_revision(record_id, known.revision), self.fork)
+
+    async def _begin(self) -> None:
+        """Makes a first estimate of the fork, from the latest stored witness that the server still holds."""
+        stored, applied, horizon = self._stored, self._lost.applied, self._lost.horizon
+        seen, _ = await self._client.diagnose(horizon)
+        tip = tip_of(seen)
+        if stored and await holds(self._client, stored.shared):
+            fork = stored
+        elif seen.witness_status == "compatible":
+            fork = Fork(applied, False, horizon, horizon.sequence + 1, applied.sequence, restored=False)
+        else:
+            count = await count_surviving(self._client, self._cursors)
+            start = self._cursors[count - 1] if count else seen.baseline or tip
+            gone = [*self._cursors[count:], horizon, *([stored.shared] if stored else [])]
+            parted = min(cursor.sequence for cursor in gone)
+            anew = start.journal_id != applied.journal_id
+            fork = Fork(start, not count, start, parted, applied.sequence, restored=True, anew=anew)
+            self._searching = tip
+        self.fork, self.events, self._begun = fork, Events(self._client, fork.start), True
+
+    async def _narrow(self, tip: Cursor, origins: OriginLookup) -> bool:
+        """Compares one more page with the events that the mirror remembers. Returns False at the tip."""
+
+        async def compare(entries: list[FeedEntry]) -> None:
+            entries = await self._past_the_load(entries, origins)
+            ours = await origins({entry.change.record_id for entry in entries}) if entries else {}
+            for entry in entries:
+                if entry.cursor.sequence >= self.fork.parted:
+                    return
+                shared = is_shared(entry, ours.get(entry.change.record_id), self.fork)
+                if shared is not None:
+                    moved = {"shared": entry.cursor} if shared else {"parted": entry.cursor.sequence}
+                    self.fork = replace(self.fork, **moved)
+
+        return await self.events.read(tip, compare)
+
+    async def _past_the_load(self, entries: list[FeedEntry], origins: OriginLookup) -> list[FeedEntry]:
+        """Skips the entries up to the last creation, if the mirror loaded that record.
+
+        That creation vouches for every event before it, which saves looking up the whole mirror.
+        """
+        creations = [at for at, it in enumerate(entries) if evidence.KINDS.get(it.change.kind) == evidence.CREATED]
+        if not (self.fork.whole and creations):
+            return entries
+        cursor, key = entries[creations[-1]].cursor, entries[creations[-1]].change.record_id
+        origin = (await origins([key])).get(key)
+        known = evidence.decode(origin.evidence) if origin and not origin.removed else None
+        if not (known and known.kind == evidence.SCANNED and cursor.sequence < self.fork.parted):
+            return entries
+        self.fork = replace(self.fork, shared=cursor)
+        return entries[creations[-1] + 1 :]
+
+    async def _shows_unknown_recovery(self) -> bool:
+        """Returns whether the server's checkpoint went through a recovery that this mirror has no record of.
+
+        The mirror was then restored from a backup, and clients may have changed its records in ways that it has
+        forgotten. A restore of the source alone leaves a checkpoint that is no newer than our last commit.
+        """
+        seen, _ = await self._client.diagnose(None)
+        checkpoint, ours = seen.checkpoint, self._receipt
+        if checkpoint is None or (ours and checkpoint.updated_at_millis <= ours.updated_at_millis):
+            return False
+        known = ours.revision if ours else 0
+        past_fork = seen.checkpoint_status == "compatible" and checkpoint.cursor.sequence > self.fork.shared.sequence
+        begun_anew = ours and checkpoint.revision == 1  # a reconcile that finds no checkpoint creates one
+        if self.fork.restored and (past_fork or begun_anew):  # neither can be a commit whose receipt we missed
+            return True
+        for revision in range(checkpoint.revision, min(known, checkpoint.revision - 1), -1):
+            with contextlib.suppress(Blocked):  # the server answers 404 for a revision that a plain commit made
+                return bool(await self._client.recovery_receipt(revision))
+        return False
+
+
+def is_shared(entry: FeedEntry, origin: RowOrigin | None, fork: Fork) -> bool | None:
+    """Returns whether the mirror's history has this event too, or None if the mirror cannot tell."""
+    change, kind = entry.change, evidence.KINDS.get(entry.change.kind)
+    if origin is None or kind is None:
+        return None
+    known = evidence.decode(origin.evidence)
+    if known and (digits := known.digest_of(change.record_revision)):
+        return entry.cursor.prefix_digest.startswith(digits)
+    # Ids are random, so no other history creates a record that ours has. But a removal that no event vouches for may
+    # be of a record from a history that an earlier restore took away.
+    if kind == evidence.CREATED and not (origin.removed and known and known.kind == evidence.SCANNED):
+        return True
+    # If the event had been ours we would have applied it, unless a scan passed over it.
+    passed = not fork.whole and entry.cursor.sequence <= fork.applied
+    return False if known and passed and change.record_revision > known.revision else None
