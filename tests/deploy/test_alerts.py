@@ -81,7 +81,7 @@ def test_every_query_of_the_dashboard_finds_data(world, request):
     nowhere = {"url": f"http://127.0.0.1:{free_port()}", "api_key_file": "steamcall.key"}
     world.config["streams"]["inventory"] = {"source": "steamcall", "project_id": "prj_" + "0" * 32, **nowhere}
     following(world)
-    eventually(lambda: figure(world, "consumer_webhook_failures_total"))
+    eventually(lambda: figure(world, "consumer_webhook_failures_total", stream="cache"))
     with Monitoring(world) as monitoring:
 
         def all_answered():

@@ -25,8 +25,9 @@ def scrape(world, port=None):
 
 
 def figure(world, name, port=None, **labels):
-    """None if it is absent."""
+    """The value of the one sample that has these labels, or None. Samples come in no fixed order."""
     found = [it.value for it in scrape(world, port) if it.name == name and labels.items() <= it.labels.items()]
+    assert len(found) <= 1, f"{name} has several samples with the labels {labels}"
     return found[0] if found else None
 
 
