@@ -52,7 +52,8 @@ def test_out_of_touch_the_backlog_is_absent_and_the_errors_are_counted(world):
     world.faults.add("", status=503, times=None)
     eventually(lambda: figure(world, "consumer_state", state="retrying"))
     assert figure(world, "consumer_pending_positions") is None
-    assert figure(world, "consumer_request_errors_total", server=world.server.url, code="503") >= 1
+    errors = [it for it in scrape(world) if it.name == "consumer_request_errors_total"]
+    assert any(it.value >= 1 and (it.labels["server"], it.labels["code"]) == (world.server.url, "503") for it in errors)
     assert world.get("/livez")[0] == 200
 
 
