@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from consumer.app.fleet import CONFIG_FILES, PULSE_SECONDS, Fleet, Service
+from consumer.app.fleet import CONFIG_FILES, Fleet
+from consumer.app.service import PULSE_SECONDS, Service
 from consumer.base.logs import log
 from consumer.base.runtime import monotonic, off_loop, race
 from consumer.config import Config, load

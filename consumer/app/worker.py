@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
-from consumer.app.fleet import Fleet, Service
+from consumer.app.fleet import Fleet
+from consumer.app.service import Service
 from consumer.base.logs import log
 from consumer.base.runtime import forever, race, stop
 from consumer.base.selection import matching
-from consumer.config import load
-from consumer.config.loading import from_dict
+from consumer.config import from_dict, load
 from consumer.delivery.handler import pass_handlers
 from consumer.engine.stream import Stream
 from consumer.errors import ConsumerError, Misconfigured, NoStream, Stale, TimedOut

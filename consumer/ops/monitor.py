@@ -39,7 +39,7 @@ from consumer.reasons import STATES, State
 from consumer.text import completed, completed_json, printable
 
 if TYPE_CHECKING:
-    from consumer.app.fleet import Service
+    from consumer.app.service import Service
 
 FACTS_SECONDS = 2
 REST_PER_READ = 50  # Counting a long queue takes a while, so the next read waits this many times as long.

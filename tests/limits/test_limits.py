@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from consumer.config.loading import CONFIG_BYTES_MAX
+from consumer.config import CONFIG_BYTES_MAX
 from consumer.net.http import RESPONSE_BYTES_MAX
 from tests.engine.support import loaded
 from tests.support import eventually
