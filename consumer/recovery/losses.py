@@ -39,24 +39,18 @@ class Removed(NamedTuple):
     family: Family
 
 
+async def keep_all_as_unknown(stream: Stream, part: Part) -> Classified:
+    """Keeps every difference, for a source whose feed cannot tell what was lost."""
+    actions = actions_in(part)
+    texts = await stream.records(lambda mirror: mirror.texts(actions))
+    return Classified([Kept(key, action, "unknown", texts.get(key)) for key, action in actions.items()], {})
+
+
 class LossFinder:
-    """Keeps every difference as `unknown`. It serves a source whose feed cannot tell what was lost."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-
-    async def classify(self, part: Part) -> Classified:
-        actions = actions_in(part)
-        texts = await self._stream.records(lambda mirror: mirror.texts(actions))
-        return Classified([Kept(key, action, "unknown", texts.get(key)) for key, action in actions.items()], {})
-
-
-class FeedLossFinder(LossFinder):
     """Tells a loss from a later change by QilbeeDB's feed. It outlasts retries, so that the feed is read only once."""
 
     def __init__(self, stream: Stream, source: Qilbee, lost: ResumePoint, installs_revived: bool) -> None:
-        super().__init__(stream)
-        self._source, self._lost, self._installs_revived = source, lost, installs_revived
+        self._stream, self._source, self._lost, self._installs_revived = stream, source, lost, installs_revived
         self._history: SurvivingHistory | None = None
         self._suspects: list[str] | None = None  # the removed records that a restore may have brought back
         self._expired: dict[str, int] = {}  # the rows that are still stored, each with the expiry that has passed

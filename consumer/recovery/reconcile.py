@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from consumer.base.runtime import retry
 from consumer.engine.commands import takeover, verify
-from consumer.engine.load import apply_listing, end_scan
+from consumer.engine.load import Classified, apply_listing, end_scan
 from consumer.engine.scan import Part
 from consumer.engine.stream import Stream, find_halt
 from consumer.engine.verify import ResumableFindings
@@ -19,7 +19,7 @@ from consumer.errors import FORGETFUL_HALTS, ConsumerError, Diverged, Halt
 from consumer.losses import CAUSES
 from consumer.model import Step, Witness
 from consumer.reasons import Reason
-from consumer.recovery.losses import FeedLossFinder, LossFinder
+from consumer.recovery.losses import LossFinder, keep_all_as_unknown
 from consumer.recovery.put_back import PutBack
 from consumer.sources.qilbeedb.source import Qilbee
 from consumer.store import kept, log, streams
@@ -54,7 +54,7 @@ async def plan(stream: Stream) -> dict[str, Any]:
     """Returns what a reconcile would change. It writes nothing."""
     backoff, findings = stream.backoff(), ResumableFindings()
 
-    async def count_ends(losses: FeedLossFinder) -> Counter[str]:
+    async def count_ends(losses: LossFinder) -> Counter[str]:
         await losses.prepare()
         rows = [row async for classified in losses.ends() for row in classified.kept if row.outcome == "kept"]
         return Counter([*(row.cause for row in rows), *("revived" for row in rows if row.action == "added")])
@@ -69,7 +69,7 @@ async def plan(stream: Stream) -> dict[str, Any]:
                 ours = await stream.look(lambda mirror: mirror.texts(shown))
                 for key in shown:
                     pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
-        pending.causes.update(row.cause for row in ((await losses.classify(part)).kept if losses else ()))
+        pending.causes.update(row.cause for row in (await classify(stream, losses, part)).kept)
         pending.compared += len(theirs) + len(found.same)
         pending.gaps.update(dict.fromkeys(part.page.gaps))
         if part.ends_page:
@@ -77,7 +77,7 @@ async def plan(stream: Stream) -> dict[str, Any]:
 
     await retry(partial(cause_of, stream), backoff)
     losses = loss_finder(stream, installs_revived=True)
-    ends = await retry(partial(count_ends, losses), backoff) if isinstance(losses, FeedLossFinder) else Counter()
+    ends = await retry(partial(count_ends, losses), backoff) if losses else Counter()
     await retry(partial(findings.scan, stream, count), backoff)
     causes, verified = findings.saved.causes + ends, stream.live.verified_millis
     more = {"revived": ends["revived"], "last_verified_at": timestamp(verified) if verified else None}
@@ -98,7 +98,7 @@ async def reconcile(stream: Stream, recovery: Recovery) -> dict[str, Any]:
         for _ in range(STARTS_MAX):
             losses = loss_finder(stream, installs_revived=recovery.allow_revived)
             try:
-                if isinstance(losses, FeedLossFinder):
+                if losses:
                     await retry(partial(refuse_revived, losses, recovery), backoff)
                 if not stream.progress.halt:
                     await stream.halt(found or Halt(Reason.RECONCILING, "An operator has begun a reconcile."))
@@ -113,15 +113,22 @@ async def reconcile(stream: Stream, recovery: Recovery) -> dict[str, Any]:
 
 
 def loss_finder(stream: Stream, *, installs_revived: bool) -> LossFinder | None:
-    """Returns None for a mirror that has no witness yet, since it has nothing to lose."""
+    """Returns None unless the source's feed can tell what was lost, and the mirror has a witness to compare with it."""
     scan = stream.progress.scan
-    if not isinstance(stream.source, Qilbee):
-        return LossFinder(stream)
     lost = scan.lost if scan and scan.lost.witness else stream.progress.point
-    return FeedLossFinder(stream, stream.source, lost, installs_revived) if lost.witness else None
+    if isinstance(stream.source, Qilbee) and lost.witness:
+        return LossFinder(stream, stream.source, lost, installs_revived)
+    return None
 
 
-async def refuse_revived(losses: FeedLossFinder, recovery: Recovery) -> None:
+async def classify(stream: Stream, losses: LossFinder | None, part: Part) -> Classified:
+    """Returns the rows to keep from one part of the listing. A QilbeeDB mirror with no witness has nothing to lose."""
+    if losses:
+        return await losses.classify(part)
+    return Classified([], {}) if isinstance(stream.source, Qilbee) else await keep_all_as_unknown(stream, part)
+
+
+async def refuse_revived(losses: LossFinder, recovery: Recovery) -> None:
     """Raises, with nothing changed, if the reconcile would install a revived record that was not allowed."""
     await losses.prepare()
     if recovery.put_back:
@@ -213,15 +220,15 @@ async def repair(stream: Stream, losses: LossFinder | None, recovery: Recovery) 
 
 async def replace_rows(stream: Stream, epoch: int, losses: LossFinder | None, recovery: Recovery) -> None:
     """Keeps the lost ends, ends the revived records if asked to, and only then installs the source's listing."""
-    if isinstance(losses, FeedLossFinder):
+    if losses:
         revived = await losses.keep_ends()
         if revived and recovery.put_back:
             await recovery.put_back.end_revived(epoch)
             revived = await losses.keep_ends()
         if revived and not recovery.allow_revived:  # the source has changed since the first check
             raise Revived(revived)
-    await apply_listing(stream, losses.classify if losses else None)
-    if isinstance(losses, FeedLossFinder):
+    await apply_listing(stream, partial(classify, stream, losses))
+    if losses:
         await losses.finish()
 
 
