@@ -81,7 +81,7 @@ class Bookkeeping(Lookup, Protocol):
 class Follower(Protocol):
     """The calls that a running feed can make to the engine."""
 
-    async def look(self, question: Callable[[Lookup], T]) -> T:
+    async def records(self, question: Callable[[Lookup], T]) -> T:
         """Runs `question` on a snapshot of the mirror that includes every step applied so far."""
 
     def diagnosed(self, verdict: Verdict) -> None:

@@ -221,7 +221,7 @@ def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[
     matched = [
         rows[name] for name in sorted(matching(rows, pattern)) if registry.descriptor(rows[name].source).searchable
     ]
-    allowed = [row for row in matched if private or (row.progress.binding or {}).get("visibility") != "private"]
+    allowed = [row for row in matched if private or not row.progress.private]
     if chosen := [row for row in allowed if row.progress.indexing != "none"]:
         return [row for row in chosen if not row.left_out]
     if matched:

@@ -139,8 +139,7 @@ def plan_drop(sql: Sql, config: Config, row: StreamRow, *, everywhere: bool) -> 
     undelivered = sum(queue.messages for it in found if (queue := queue_of(sql, config, it)))
     targets = [it.name for it in found]
     if everywhere:
-        stored_as_private = (row.progress.binding or {}).get("visibility") == "private"
-        private = config.streams[row.name].private if row.name in config.streams else stored_as_private
+        private = config.streams[row.name].private if row.name in config.streams else row.progress.private
         selecting = (
             name for name, it in config.targets.items() if selection.admits(it.streams, row.name, private=private)
         )

@@ -124,13 +124,9 @@ def reports_on(sql: Sql, rows: dict[str, StreamRow], evidence: str) -> list[dict
     raise Misconfigured(f"No reconcile of {listed(rows)} cites {evidence!r}. They cite: {listed(sorted(known))}.")
 
 
-def scope_of(row: StreamRow) -> dict[str, str | None]:
-    return registry.descriptor(row.source).scope_of(row.progress.binding)
-
-
 def without_private(rows: dict[str, StreamRow]) -> dict[str, StreamRow]:
     """Leaves out the private streams, and says so, since one file would mix the records of different subjects."""
-    if private := [name for name, row in rows.items() if scope_of(row).get("visibility") == "private"]:
+    if private := [name for name, row in rows.items() if row.progress.private]:
         if len(private) == len(rows):
             raise Misconfigured("All these streams are private, so the export would be empty. Add --private.")
         warn(f"The export leaves out private streams: {listed(private)}. Add --private for them.")
@@ -147,7 +143,8 @@ def export(
     opened = contextlib.nullcontext(sys.stdout) if target == "-" else new_file(Path(target))
     with opened as file, progress_bar(f"Exporting {name}") as advance:
         for stream, row in rows.items():
-            head = {"stream": stream, **({"scope": scope_of(row)} if is_glob(name) else {})}
+            scope = registry.descriptor(row.source).scope_of(row.progress.binding)
+            head = {"stream": stream, **({"scope": scope} if is_glob(name) else {})}
             for line in incident.lines(sql, row, head, evidence):
                 file.write(line)
                 done[stream] += 1

@@ -11,7 +11,6 @@ from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream
 from consumer.model import Removal, Step
 from consumer.store import derived
-from consumer.store.log import skip_to
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
 
@@ -100,7 +99,7 @@ def apply_part(
     """Writes one part of a scan's differences. After a page's last part, it stores where to resume."""
     page, difference = part.page, part.difference
     if not transaction.progress.scan:
-        skip_to(source_millis, transaction)
+        transaction.skip_to(source_millis)
     scanning = transaction.progress.scan or Scanning("load", transaction.progress.epoch)
     transaction.update(scan=scanning, binding=stream.source.binding)
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]

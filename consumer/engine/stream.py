@@ -13,7 +13,7 @@ from consumer.base.runtime import Backoff, Condition, monotonic, off_loop
 from consumer.engine.destination import WORKING, Destination, LiveStatus
 from consumer.errors import Blocked, ConsumerError, Fenced, Halt
 from consumer.model import Indexing, Verdict
-from consumer.ports import Checkpointed, Confirmed, Feed, Lookup, OpenFeed, Source, Verifiable
+from consumer.ports import Checkpointed, Confirmed, Feed, OpenFeed, Source, Verifiable
 from consumer.reasons import Reason, State
 from consumer.store import streams
 from consumer.store.fencing import Claim, Writer
@@ -120,9 +120,6 @@ class Stream:
             raise ConsumerError(f"The destination holds nothing for {self.name} yet. Start it with `consumer run`.")
         self.adopt(row)
         return row
-
-    async def look(self, question: Callable[[Lookup], T]) -> T:
-        return await self.records(question)
 
     async def records(self, question: Callable[[Records], T]) -> T:
         """Answers a question about the stream's records, in a read transaction."""

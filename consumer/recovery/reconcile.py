@@ -22,7 +22,7 @@ from consumer.reasons import Reason
 from consumer.recovery.losses import LossFinder, keep_all_as_unknown
 from consumer.recovery.put_back import PutBack
 from consumer.sources.qilbeedb.source import Qilbee
-from consumer.store import kept, log, streams
+from consumer.store import kept, streams
 from consumer.store.records import forget_reminders
 from consumer.store.streams import Scanning
 from consumer.store.transaction import Transaction
@@ -66,7 +66,7 @@ async def plan(stream: Stream) -> dict[str, Any]:
         for kind, keys in (ids | {"removed": found.removed}).items():
             pending.counts[kind] += len(keys)
             if shown := keys[: findings.saved.room(kind)]:
-                ours = await stream.look(lambda mirror: mirror.texts(shown))
+                ours = await stream.records(lambda mirror: mirror.texts(shown))
                 for key in shown:
                     pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
         pending.causes.update(row.cause for row in (await classify(stream, losses, part)).kept)
@@ -170,7 +170,7 @@ def begin(
     now, forgetful = transaction.progress, bool(found and found.receivers_unknown)
     if now.halt is None:
         return
-    log.skip_to(source_millis, transaction)
+    transaction.skip_to(source_millis)
     kept.copy_links(transaction.sql, transaction.records.stream_id)
     if now.scan and now.scan.purpose == "reconcile":
         if forgetful and now.scan.command is None:  # the destination was restored to the middle of a reconcile

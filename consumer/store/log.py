@@ -4,7 +4,7 @@ Marks are never pruned, because nothing tells us how far behind a reader of the 
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -136,10 +136,6 @@ def totals(sql: Sql, stream_id: int, after: int, marks_after: int = 0) -> Totals
     return Totals(total, total * sum(entry.size for entry in first) // len(first), first[0].applied_at_millis)
 
 
-if TYPE_CHECKING:  # Readers import this module, and need none of the code that writes.
-    from consumer.store.transaction import Transaction
-
-
 class Applied(Struct, frozen=True):
     """Describes a record's latest put or removal. Only a removal has a `reason`."""
 
@@ -173,15 +169,3 @@ def is_known(sql: Sql, stream_id: int, end: int, position: int) -> bool:
     """
     query = "SELECT 1 FROM witness_skips WHERE stream_id = ? AND lowest <= ? AND highest >= ?"
     return position <= 0 or (position <= end and not sql.rows(query, [stream_id, position, position]))
-
-
-def skip_to(source_millis: int, transaction: "Transaction") -> None:
-    """Moves the log's position up to the source's time when a load or a reconcile begins, and stores the jump.
-
-    Whoever holds a position inside the jump got it from a log that is gone.
-    """
-    last, floor = transaction.progress.position, floor_at(source_millis)
-    if floor > last + 1:
-        row = (transaction.records.stream_id, last + 1, floor - 1)
-        transaction.sql.insert("witness_skips", ("stream_id", "lowest", "highest"), [row])
-        transaction.update(position=floor)

@@ -272,8 +272,7 @@ class Records:
 
     def _due_notes(self, position: int, limit: int) -> dict[str, str]:
         query = "SELECT record_id, note FROM witness_notes WHERE stream_id = ? AND due <= ? ORDER BY due LIMIT ?"
-        sql, stream_id = self.sql, self.stream_id
-        return dict(sql.rows(query, [stream_id, position - SIGN, limit]))
+        return dict(self.sql.rows(query, [self.stream_id, position - SIGN, limit]))
 
     def _as_rows(
         self, first_id: int, records: Sequence[Record], evidence: Mapping[str, str], indexing: Indexing

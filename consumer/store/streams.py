@@ -96,6 +96,11 @@ class Progress(Struct, frozen=True):
         return ResumePoint(self.witness, self.receipt)
 
     @property
+    def private(self) -> bool:
+        """Returns whether the mirror was made for a private scope."""
+        return (self.binding or {}).get("visibility") == "private"
+
+    @property
     def obstacle(self) -> StoredObstacle | None:
         """Returns why the stream cannot go on. It has both a halt and a block only if its handler halted it."""
         return self.block or self.halt
@@ -299,8 +304,7 @@ def extend_trail(sql: Sql, stream_id: int, step: int, witness: Witness, at_milli
 
 def trail(sql: Sql, stream_id: int) -> list[tuple[int, Witness]]:
     """Returns the stream's earlier witnesses with their times, the oldest first."""
-    found = sql.rows("SELECT at_millis, witness FROM witness_trail WHERE stream_id = ? ORDER BY step", [stream_id])
-    return [(at_millis, witness) for at_millis, witness in found]
+    return sql.rows("SELECT at_millis, witness FROM witness_trail WHERE stream_id = ? ORDER BY step", [stream_id])
 
 
 def add_history(sql: Sql, stream_id: int, kind: str, detail: Mapping[str, Any], at_millis: int, position: int) -> None:

@@ -72,6 +72,16 @@ class Transaction:
             if not self.progress.scan:
                 self.extend_trail()
 
+    def skip_to(self, source_millis: int) -> None:
+        """Moves the log's position up to the source's time when a load or a reconcile begins, and stores the jump.
+
+        Whoever holds a position inside the jump got it from a log that is gone.
+        """
+        last, floor = self.progress.position, log.floor_at(source_millis)
+        if floor > last + 1:
+            self.sql.insert("witness_skips", ("stream_id", "lowest", "highest"), [(self._id, last + 1, floor - 1)])
+            self.update(position=floor)
+
     def keep(self, rows: Sequence["Kept"]) -> None:
         """Stores what a restore has lost, in the transaction in which a reconcile replaces it."""
         if rows and self.progress.scan:

@@ -303,7 +303,7 @@ class Feed(ports.Feed):
 
     async def _due(self, applied: Cursor, expired_by: int) -> Due:
         limit = min(RECHECK_IDS_MAX, self._client.reads.records(PAGE_BYTES))
-        return await self._follower.look(lambda mirror: mirror.due(applied.sequence, expired_by, limit))
+        return await self._follower.records(lambda mirror: mirror.due(applied.sequence, expired_by, limit))
 
     def _expired_by(self, started: float) -> int:
         """Returns the time up to which rows count as expired. `run --once` keeps its start, so that it ends."""

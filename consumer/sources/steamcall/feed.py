@@ -73,13 +73,13 @@ class EventBuffer:
         A step that only repeated old ones would be mistaken for progress.
         """
         if (gaps := gaps_of(page)) and not self._noticed.issuperset(gaps):
-            self._noticed.update(await self._follower.look(lambda mirror: mirror.gaps()))
+            self._noticed.update(await self._follower.records(lambda mirror: mirror.gaps()))
             self._gaps += [gap for gap in gaps if gap not in self._noticed]
             self._noticed.update(gaps)
             self._signal.notify()
 
     async def look_for_deliveries(self) -> None:
-        if await self._follower.look(lambda mirror: mirror.deliveries(1)):
+        if await self._follower.records(lambda mirror: mirror.deliveries(1)):
             self._deliveries = True
             self._signal.notify()
 

@@ -29,7 +29,9 @@ def upgrade(editor: Editor, version: int, put_views: Callable[[], None]) -> None
             from_format1.convert(editor, note)
         add_missing(editor)
         editor.track_deleted_text()
-        convert(editor.sql)
+        convert_obstacles(editor.sql)
+        convert_kept_rows(editor.sql)
+        fold_more_letters(editor.sql)
         editor.sql.run("UPDATE witness_schema SET version = ?", [schema.VERSION])
         put_views()
         note("all records are copied and indexed; finishing")
@@ -59,13 +61,6 @@ def reporting() -> Iterator[Callable[[str], None]]:
         report()
     finally:
         done.set()
-
-
-def convert(sql: Sql) -> None:
-    """Fills the new tables and columns from what format 2 stored."""
-    convert_obstacles(sql)
-    convert_kept_rows(sql)
-    fold_more_letters(sql)
 
 
 def convert_kept_rows(sql: Sql) -> None:

@@ -63,7 +63,6 @@ class Postgres:
         self._lock_connection: Connection | None = None
         self._lock_mutex = threading.Lock()
         self._locks_in_doubt = False
-        self._sizing = threading.Lock()
         try:
             self._open(access, schema_name)
         except BaseException:
@@ -105,10 +104,9 @@ class Postgres:
                 self._call(self._lock_connection, "pg_advisory_unlock", lock)
 
     def sizes(self) -> dict[str, int]:
-        with self._sizing, self.read() as sql:  # Scrapes take turns, so that they need only one connection.
-            names = list(schema.TABLES)
+        with self.read() as sql:
             query = "SELECT sum(pg_total_relation_size(name::regclass))::bigint FROM unnest(?::text[]) name"
-            return {"database": sql.rows(query, [names])[0][0]}
+            return {"database": sql.rows(query, [list(schema.TABLES)])[0][0]}
 
     def unerased_text(self) -> None:
         """Returns None. PostgreSQL reuses the space of deleted rows in its own time, so we keep no account of it."""
