@@ -136,10 +136,8 @@ class Follower:
                 if bytes_left > 0:
                     events += self._notices(sql, head, bookmarks, now)
                     bytes_left -= self._add_entries(sql, head, bookmarks, now, bytes_left, events)
-        self.bookmarks, self._idle_at = (
-            bookmarks,
-            None if events else summary,
-        )  # Only now, since the read may have failed.
+        # These change only now, since the read may have failed.
+        self.bookmarks, self._idle_at = bookmarks, None if events else summary
         return events
 
     def heads(self, sql: Sql) -> list[Head]:

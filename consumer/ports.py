@@ -245,8 +245,9 @@ class Verifiable(Protocol):
         """
 
     def reached(self, witness: Witness, other: Witness) -> bool | None:
-        """Says whether a mirror at `witness` has applied all that `other` covers, or None if the two cannot be
-        compared.
+        """Says whether a mirror at `witness` has applied all that `other` covers.
+
+        It returns None if the two cannot be compared.
         """
         return None
 

@@ -63,8 +63,9 @@ def check_group(config: Config, name: str, network: Network) -> None:
 
 
 def newcomers(config: Config, known: Sequence[Member], found: Found, returning: Sequence[str] = ()) -> list[Member]:
-    """Returns the members to record: the dropped ones named in `returning`, and matching scopes that nothing follows
-    yet.
+    """Returns the members to record.
+
+    They are the dropped ones that `returning` names, and the matching scopes that nothing follows yet.
     """
     config, asked = config.with_members(known, dropped=True), set(returning)
     taken = {stream.place for stream in config.streams.values()}

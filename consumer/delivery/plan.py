@@ -266,10 +266,8 @@ class Planner:
             self._move_on(self._end)
         while entries and len(self.messages) < messages_max:
             count = self._next_count(entries)
-            if (
-                count == len(entries) and self.messages and not ended
-            ):  # The next plan will make a fuller message of these.
-                break
+            if count == len(entries) and self.messages and not ended:
+                break  # The next plan will make a fuller message of these.
             part, entries = entries[:count], entries[count:]
             self._add(replace(self._end, position=part[-1].position), self._changes(part))
         return ended and not entries

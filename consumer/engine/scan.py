@@ -32,8 +32,7 @@ class Difference(NamedTuple):
 def merge(
     listed: Sequence[Record], stored: Mapping[str, str], revise: Callable[[Record, str | None], Record]
 ) -> Difference:
-    """Compares listed records with stored rows. It compares content, since after a restore one revision can name two
-    bodies.
+    """Compares listed records with stored rows by content, since after a restore one revision can name two bodies.
 
     Every `stored` row that is not listed counts as removed, so pass only those for which the listing is complete.
     """
@@ -49,8 +48,9 @@ def merge(
 
 
 def portions(found: Difference, stored: Mapping[str, str]) -> Iterator[Difference]:
-    """Splits a difference so that each portion replaces a bounded amount of text, which a reconcile copies several
-    times.
+    """Splits a difference into portions that each replace a bounded amount of text.
+
+    That bounds the memory of a reconcile, which copies the text several times.
     """
     portion, size = Difference(found.added, [], [], found.same), 0
     changed = {record.record_id: record for record in found.changed}

@@ -244,8 +244,9 @@ async def until_unblocked(stream: Stream, blocked: Blocked) -> None:
 
 
 async def leave(stream: Stream, state: State) -> None:
-    """Commits what is applied if that is quick, enters `state` unless the stream is in trouble, and releases the
-    stream.
+    """Commits what is applied if that is quick, and releases the stream.
+
+    The stream enters `state`, unless it is in trouble.
     """
     try:
         if stream.live.state == State.FOLLOWING and (stream.uncommitted() or stream.queued_at is not None):

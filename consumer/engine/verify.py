@@ -262,9 +262,7 @@ class Verification:
     async def _unexplained(
         self, ids: list[str], texts: dict[str, str], reading: Reading, applied: Witness | None
     ) -> list[str]:
-        """Returns the ids that no event after `applied` names, either directly or through a record that they derive
-        from.
-        """
+        """Returns the ids that no event after `applied` names, directly or through a record that they derive from."""
         if not (ids and applied):
             return ids
         named = self._named

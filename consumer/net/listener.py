@@ -48,8 +48,7 @@ class BadRequest(Exception):
 
 
 class Listener:
-    """Binds a port at once, and answers requests from `start` until `close`. `what` names its setting, such as
-    "ops.listen".
+    """Binds a port at once, and answers requests from `start` until `close`. `what` is the name of its setting.
 
     It has an event loop on a thread of its own, so that a probe is answered even while the worker's loop is stuck.
     `answer` may block, and runs on many threads at a time.
@@ -134,9 +133,7 @@ class Exchange:
         self._parser, self._method = h11.Connection(h11.SERVER, HEAD_BYTES_MAX), ""
 
     async def receive(self) -> Incoming:
-        """Reads the whole request under one deadline, so that a peer cannot stay for ever by sending a byte now and
-        then.
-        """
+        """Reads the whole request under one deadline, so that a peer cannot stay for ever by sending it slowly."""
         try:
             async with asyncio.timeout(PEER_SECONDS):
                 head = await self._head()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from consumer.losses import Kept
 from consumer.model import Change
 from consumer.sources.qilbeedb import evidence, surviving, wire
-from consumer.sources.qilbeedb.surviving import Event, Fork, Surviving
+from consumer.sources.qilbeedb.surviving import Fork, ServerEvent, Surviving
 
 
 def cursor(sequence):
@@ -29,7 +29,7 @@ def record(revision, text="ours", expiry=None, created=100, **more):
 
 
 def event(position, kind, revision, digest="bbbb", at=900):
-    return Event(position, kind, revision, digest, at)
+    return ServerEvent(position, kind, revision, digest, at)
 
 
 def seen(revision, listed, events):

@@ -74,9 +74,8 @@ class SinkTarget:
         if message.previous is None and asked_for and not self._settings.sink:
             sink.take_over(stream)
         held, ends_drop = position_in(sink, stream), message.dropping and message.notice.get("full")
-        if not (
-            ends_drop and held == message.sequence
-        ):  # Otherwise an earlier try wrote it, and only its report failed.
+        # An earlier try may have written the end of a drop, and failed only in its report.
+        if not (ends_drop and held == message.sequence):
             self._write(message, sink, held)
         if ends_drop:
             report_to(sink, SinkStatus(stream, message.sequence, DROPPED))

@@ -109,9 +109,7 @@ class ServerCheckpoint:
         return self.current is None or self.current.cursor.sequence < applied.sequence
 
     def saw(self, checkpoint: Checkpoint | None, phase_when_asked: int) -> None:
-        """Adopts the checkpoint that a diagnose reported, unless one of our commits overlapped that diagnose and may
-        have outdated it.
-        """
+        """Adopts the checkpoint that a diagnose reported, unless one of our commits may have outdated it meanwhile."""
         if self.commit_phase == phase_when_asked and self.commit_phase % 2 == 0:
             self.current = checkpoint
 
@@ -193,9 +191,7 @@ async def count_surviving(client: Client, cursors: Sequence[Cursor]) -> int:
 async def find_fork(
     client: Client, applied: Cursor, tip: Cursor | None, trail: Sequence[tuple[int, Witness]]
 ) -> dict[str, Any]:
-    """Returns the last position of `trail` that survives on the server, and bounds on how many applied positions were
-    lost.
-    """
+    """Returns the last position of `trail` that survives on the server, and bounds on the number that were lost."""
     cursors = [Position.of(witness).applied for _, witness in trail] + [applied]
     low = await count_surviving(client, cursors)
     survivor = cursors[low - 1].sequence if low else None

@@ -19,7 +19,6 @@ from consumer.errors import Blocked, Diverged
 from consumer.losses import Cause, Family, Kept, review_of, same_payload
 from consumer.model import Record, Witness
 from consumer.ports import ResumePoint
-from consumer.sources.qilbeedb import evidence
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
 from consumer.sources.qilbeedb.evidence import (
     BEFORE_SCAN,
@@ -34,7 +33,10 @@ from consumer.sources.qilbeedb.evidence import (
     UNKNOWN,
     UPDATED,
     Evidence,
+    created,
     decode,
+    following,
+    scanned,
 )
 from consumer.sources.qilbeedb.positions import count_surviving, from_receipt, holds, tip_of
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
@@ -47,7 +49,9 @@ UNSORTED_MAX = 100_000  # ids are random, so filing events one by one would read
 CHUNK = 1000
 
 
-class Event(NamedTuple):
+class ServerEvent(NamedTuple):
+    """One event of the surviving history."""
+
     position: int
     kind: str
     revision: int
@@ -60,7 +64,7 @@ class Current(NamedTuple):
 
     record_id: str  # the member that exists in the server's history, if any is known to
     record: Record | None  # None if it is hidden, deleted or unknown
-    last: Event | None
+    last: ServerEvent | None
 
     @property
     def is_deleted(self) -> bool:
@@ -94,15 +98,15 @@ class Events:
             self._store(entries)
         return tip is not None or len(entries) == PAGE_EVENTS_MAX
 
-    def of(self, record_id: str, rest: str = "ORDER BY position", *params: str) -> list[Event]:
+    def of(self, record_id: str, rest: str = "ORDER BY position", *params: str) -> list[ServerEvent]:
         query = f"SELECT position, kind, revision, digest, at_millis FROM events WHERE record_id = ? {rest}"
         found = self._rows(query, record_id, *params)
-        return [Event(at + self._start, kind, int(revision), *more) for at, kind, revision, *more in found]
+        return [ServerEvent(at + self._start, kind, int(revision), *more) for at, kind, revision, *more in found]
 
-    def last(self, record_id: str) -> Event | None:
+    def last(self, record_id: str) -> ServerEvent | None:
         return next(iter(self.of(record_id, "ORDER BY position DESC LIMIT 1")), None)
 
-    def at_revision(self, record_id: str, revision: int) -> Event | None:
+    def at_revision(self, record_id: str, revision: int) -> ServerEvent | None:
         return next(iter(self.of(record_id, "AND revision = ? ORDER BY position LIMIT 1", str(revision))), None)
 
     def last_kinds(self, ids: Collection[str]) -> dict[str, str]:
@@ -177,8 +181,8 @@ class Surviving(NamedTuple):
     """What the server says of one record. Its events are those after the fork's `start`."""
 
     listed: Record | None
-    last: Event | None
-    own: Event | None  # the event that made the revision which we hold
+    last: ServerEvent | None
+    own: ServerEvent | None  # the event that made the revision which we hold
     now_millis: int
     first_at_millis: int | None  # the time of the first event on any record
     kept: Sequence[Kept] = ()  # what earlier reconciles kept of its family
@@ -194,7 +198,7 @@ def fork_text(cursor: Cursor) -> str:
     return msgspec.json.encode(StoredFork(cursor)).decode()
 
 
-def is_earlier(event: Event | None, shared: int, kept: Sequence[Kept]) -> bool:
+def is_earlier(event: ServerEvent | None, shared: int, kept: Sequence[Kept]) -> bool:
     """Returns whether the event is surely no client's write that is newer than a lost version.
 
     `shared` is a position up to which the event's history is also that version's.
@@ -202,7 +206,7 @@ def is_earlier(event: Event | None, shared: int, kept: Sequence[Kept]) -> bool:
     return event is None or event.kind == CREATED or event.position <= shared or is_known(event, kept)
 
 
-def is_known(event: Event | None, kept: Sequence[Kept]) -> bool:
+def is_known(event: ServerEvent | None, kept: Sequence[Kept]) -> bool:
     """Returns whether the event led up to one of these kept versions, or put one back.
 
     We store only a few digits of each digest. A later write could match those by chance, so its time must fit too.
@@ -226,7 +230,9 @@ def adds_nothing(ours: Record | None, evidence: Evidence | None, family: Family)
     at_millis = (ours.modified_at_millis if ours else evidence and evidence.at_millis) or 0
     if evidence is None or (ours and ours.revision != evidence.revision):  # no event vouches for this version
         return bool(ours and ours.revision < (wanted.revision or 0) and at_millis <= (wanted.written_at_millis or 0))
-    event = Event(evidence.position, evidence.kind, evidence.revision, evidence.digest_of(evidence.revision), at_millis)
+    event = ServerEvent(
+        evidence.position, evidence.kind, evidence.revision, evidence.digest_of(evidence.revision), at_millis
+    )
     return is_earlier(event, fork_cursor(wanted.fork).sequence, family.rows)
 
 
@@ -264,19 +270,19 @@ def end_of(reason: str, evidence: Evidence | None) -> Cause | None:
     return "lost_review" if kind == REVIEWED and reason != "expired" else "lost_update"
 
 
-def of_end(end: Kept, last: Event | None, shared: int, kept: Sequence[Kept]) -> Cause:
+def of_end(end: Kept, last: ServerEvent | None, shared: int, kept: Sequence[Kept]) -> Cause:
     """Returns the cause for a lost end, given the last event that the server has for the record."""
     if last is None or is_earlier(last, shared, kept):
         return end.cause
     return "conflict" if last.kind != OTHER and last.at_millis > (end.written_at_millis or 0) else "unknown"
 
 
-def is_news(last: Event | None, fork: Fork) -> bool:
+def is_news(last: ServerEvent | None, fork: Fork) -> bool:
     """Returns whether an event that the mirror never applied explains why a record is listed."""
     return last is not None and last.position > min(fork.shared.sequence, fork.applied)
 
 
-def is_lost(evidence: Evidence, own: Event | None, fork: Fork) -> bool:
+def is_lost(evidence: Evidence, own: ServerEvent | None, fork: Fork) -> bool:
     """Returns whether the evidence names an event that the surviving history lacks."""
     if evidence.kind == SCANNED or (not fork.whole and evidence.position <= fork.start.sequence):
         return False
@@ -388,16 +394,16 @@ class SurvivingHistory:
     def evidence_for(self, record_id: str, theirs: Record | None) -> str:
         """Returns the evidence for what replaces the mirror's row, so that a later restore can be judged too."""
         events, text = self.events.of(record_id), None
-        if not events or events[-1].kind == evidence.OTHER or (theirs and theirs.revision != events[-1].revision):
-            return evidence.scanned(self.events.end.sequence)
+        if not events or events[-1].kind == OTHER or (theirs and theirs.revision != events[-1].revision):
+            return scanned(self.events.end.sequence)
         for position, kind, revision, digest, at_millis in events:
-            if kind == evidence.CREATED:
-                text = evidence.created(position, digest)
-            elif kind != evidence.OTHER:
-                text = evidence.following(text, kind, revision, position, digest, at_millis)
+            if kind == CREATED:
+                text = created(position, digest)
+            elif kind != OTHER:
+                text = following(text, kind, revision, position, digest, at_millis)
         return text or ""
 
-    def is_lost(self, record_id: str, known: evidence.Evidence | None) -> bool:
+    def is_lost(self, record_id: str, known: Evidence | None) -> bool:
         """Returns whether the evidence names an event that the surviving history lacks."""
         if known is None or not is_lost(known, None, self.fork):  # the usual answer, which needs no lookup
             return False
@@ -443,13 +449,13 @@ class SurvivingHistory:
 
         That creation vouches for every event before it, which saves looking up the whole mirror.
         """
-        creations = [at for at, it in enumerate(entries) if evidence.KINDS.get(it.change.kind) == evidence.CREATED]
+        creations = [at for at, it in enumerate(entries) if KINDS.get(it.change.kind) == CREATED]
         if not (self.fork.whole and creations):
             return entries
         cursor, key = entries[creations[-1]].cursor, entries[creations[-1]].change.record_id
         origin = (await origins([key])).get(key)
-        known = evidence.decode(origin.evidence) if origin and not origin.removed else None
-        if not (known and known.kind == evidence.SCANNED and cursor.sequence < self.fork.parted):
+        known = decode(origin.evidence) if origin and not origin.removed else None
+        if not (known and known.kind == SCANNED and cursor.sequence < self.fork.parted):
             return entries
         self.fork = replace(self.fork, shared=cursor)
         return entries[creations[-1] + 1 :]
@@ -477,15 +483,15 @@ class SurvivingHistory:
 
 def is_shared(entry: FeedEntry, origin: RowOrigin | None, fork: Fork) -> bool | None:
     """Returns whether the mirror's history has this event too, or None if the mirror cannot tell."""
-    change, kind = entry.change, evidence.KINDS.get(entry.change.kind)
+    change, kind = entry.change, KINDS.get(entry.change.kind)
     if origin is None or kind is None:
         return None
-    known = evidence.decode(origin.evidence)
+    known = decode(origin.evidence)
     if known and (digits := known.digest_of(change.record_revision)):
         return entry.cursor.prefix_digest.startswith(digits)
     # Ids are random, so no other history creates a record that ours has. But a removal that no event vouches for may
     # be of a record from a history that an earlier restore took away.
-    if kind == evidence.CREATED and not (origin.removed and known and known.kind == evidence.SCANNED):
+    if kind == CREATED and not (origin.removed and known and known.kind == SCANNED):
         return True
     # If the event had been ours we would have applied it, unless a scan passed over it.
     passed = not fork.whole and entry.cursor.sequence <= fork.applied
