@@ -20,6 +20,7 @@ from consumer.errors import ConsumerError, Diverged, Halt, Misconfigured, Refetc
 from consumer.losses import KIND_OF, Family, Kept, Kind
 from consumer.model import Witness
 from consumer.reasons import Reason
+from consumer.recovery.incident import reconciles
 from consumer.sources.qilbeedb import writes
 from consumer.sources.qilbeedb.put_back import PLANNED, Decision, Planner, Why
 from consumer.sources.qilbeedb.source import Qilbee
@@ -94,7 +95,8 @@ class PutBack:
 
     def __init__(self, stream: Stream, source: Qilbee, writer: WriteClient | None, choice: Choice) -> None:
         self._stream, self._source, self._writer, self._choice = stream, source, writer, choice
-        self._results, self._epoch, self._announced = Results(), 0, False
+        self._results, self._epoch = Results(), 0
+        self._announced: set[int] = set()  # The epochs of the reconciles for which the history has this put-back.
         self._written, self._planned = Counter[Kind](), Counter[Kind]()
 
     @contextlib.asynccontextmanager
@@ -260,7 +262,9 @@ class PutBack:
     async def _send(self, due: list[tuple[Task, Write]]) -> list[tuple[Kept, Version | Why]]:
         """Sends a chunk's writes one at a time, since each takes the server's one lock."""
         write_store, answers = self._stream.destination.write, list[tuple[Kept, Version | Why]]()
-        due, self._announced = await write_store(partial(self._note_sending, due)), True
+        epochs = {task.row.epoch for task, _ in due} - self._announced
+        due = await write_store(partial(self._note_sending, due, epochs))
+        self._announced |= epochs
         unsent, copies = {task.row.id for task, _ in due if not task.row.sender}, list[tuple[Task, str]]()
         try:
             for task, write in due:
@@ -299,13 +303,16 @@ class PutBack:
         self._stream.advances += 1
         return answer
 
-    def _note_sending(self, due: list[tuple[Task, Write]], sql: Sql) -> list[tuple[Task, Write]]:
-        """Notes who is about to send each create. Returns the writes whose rows have not been erased meanwhile."""
+    def _note_sending(self, due: list[tuple[Task, Write]], epochs: set[int], sql: Sql) -> list[tuple[Task, Write]]:
+        """Notes who is about to send each create. Returns the writes whose rows have not been erased meanwhile.
+
+        It also adds the put-back to the history under each of these epochs, so that each incident's report has it.
+        """
         stream, subject = self._stream, self._keyed().subject
-        if not self._announced:
-            scan, last = stream.progress.scan, streams.last_reconcile(sql, stream.id)
-            detail = {"epoch": scan.epoch if scan else self._epoch, "reason": None, "subject": subject}
-            detail["evidence"] = scan.evidence if scan else last.get("evidence")
+        for epoch in sorted(epochs):
+            scan = stream.progress.scan  # A reconcile that is still under way is not in the history yet.
+            evidence = reconciles(sql, stream.id, None).get(epoch, scan and scan.evidence)
+            detail = {"epoch": epoch, "reason": None, "subject": subject, "evidence": evidence}
             streams.add_history(sql, stream.id, "put_back", detail, stream.now_millis(), stream.progress.position)
         note = partial(kept.change, sql, stream.id, "sender = coalesce(?, sender)", "id = ?")
         return [(task, write) for task, write in due if note(None if write.record_id else subject, task.row.id)]

@@ -69,6 +69,16 @@ def test_the_evidence_picks_one_incidents_rows_to_export_and_prune(world):
     assert json.loads((world.folder / "two.jsonl").read_text())["record_id"] == ids[1]
 
 
+def test_a_put_back_is_in_the_report_of_each_incident_whose_rows_it_wrote_and_no_other(world):
+    for evidence in ("INC-1", "INC-2", "INC-3"):
+        with lost(world):
+            world.source.create()
+        reconcile(world, evidence)
+    world.run("history", STREAM, "--evidence", "INC-3", "--prune", "--yes")
+    assert put_back(world)["creates"] == 2
+    assert [len(report(world, it)["streams"][0]["put_backs"]) for it in ("INC-1", "INC-2", "INC-3")] == [1, 1, 0]
+
+
 def test_a_bare_prune_needs_yes_away_from_a_terminal_and_says_where_text_lives_on(world):
     with lost(world):
         original = world.source.create("jane roe")

@@ -162,7 +162,7 @@ class ServerChecks:
         return [path for route, path in ROUTES.items() if route != "openapi" and path not in listed]
 
     async def _clock_skew(self) -> float:
-        """Returns the seconds by which the server's clock is surely ahead of ours. They are negative if it is behind."""
+        """Returns the seconds by which the server's clock is surely ahead of ours, or behind it if negative."""
         asked = self._network.runtime.now()
         theirs = await self._source.now_millis() / 1000
         return theirs - min(max(theirs, asked), self._network.runtime.now())
