@@ -6,7 +6,7 @@ import pytest
 
 from consumer.app import daemon
 from consumer.base import files, runtime
-from consumer.config import load, loading, settings
+from consumer.config import CONFIG_BYTES_MAX, load, settings
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import api as guest
 from consumer.sources.qilbeedb import settle
@@ -59,7 +59,7 @@ def test_the_pages_example_loads(tmp_path):
 def test_the_limits_are_the_codes_figures():
     page = " ".join(PAGE.split())
     rows = [
-        f"The config | {loading.CONFIG_BYTES_MAX >> 20} MiB",
+        f"The config | {CONFIG_BYTES_MAX >> 20} MiB",
         f"Members of one group | {settings.MEMBERS_MAX:,}",
         f"URL file | {files.SECRET_BYTES_MAX >> 10} KiB",
         f"{http.RESPONSE_BYTES_MAX >> 20} MiB",

@@ -27,7 +27,7 @@ MUTATIONS = {
     "a scan leaves the lock free": ("response.answered_at + response.seconds - self.round_trip", "0", "lock_free_half"),
     "a peer that closes connections makes progress": ("if was_strict and sign", "if sign", "closes_every_connection"),
     "only an explained read is settled": ("explained = record is not None and record.revision == change.revision", "explained = True", "its_event_explains"),
-    "a second read waits for the horizon": ("[stream_id, position - SIGN, limit]", "[stream_id, SIGN - 1, limit]", "second_read_waits_until"),
+    "a second read waits for the horizon": ("[self.stream_id, position - SIGN, limit]", "[self.stream_id, SIGN - 1, limit]", "second_read_waits_until"),
     "a second read that differs is a new read": ("if agrees and note == asked_for:", "if True:", "shows_something_new"),
     "a lower revision halts": ("return record.revision < last or rewritten", "return rewritten", "second_read_that_goes_back"),
     "a rewritten revision halts": ("return record.revision < last or rewritten", "return record.revision < last", "second_read_that_goes_back"),

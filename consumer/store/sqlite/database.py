@@ -89,12 +89,9 @@ class Sqlite:
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Sql]:
-        with self._write_locked() as writer:
-            started = time.monotonic()
-            with self._ballast.transaction(writer):
-                schema.require_current(writer, writing=True)
-                yield writer
-            self._checkpoint_if_due(writer, started)
+        with self._writing() as connection:
+            schema.require_current(connection, writing=True)
+            yield connection
 
     @contextlib.contextmanager
     def edit(self) -> Iterator["Editor"]:
@@ -169,6 +166,14 @@ class Sqlite:
         for pragma in pragmas:
             raw.execute(f"PRAGMA {pragma}")
         return Session(raw)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[Session]:
+        with self._write_locked() as writer:
+            started = time.monotonic()
+            with self._ballast.transaction(writer):
+                yield writer
+            self._checkpoint_if_due(writer, started)
 
     @contextlib.contextmanager
     def _write_locked(self) -> Iterator[Session]:
