@@ -24,9 +24,9 @@ def open_files():
     return set(os.listdir("/dev/fd"))
 
 
-def has_users_module():
-    """Returns whether a module was loaded from the folder in which the command ran."""
-    files = [vars(it).get("__file__") or "" for it in [*sys.modules.values()] if type(it) is type(sys)]
+def has_users_module(known):
+    """Returns whether a module that is not among the `known` names came from the folder in which the command ran."""
+    files = [getattr(sys.modules[name], "__file__", None) or "" for name in sys.modules.keys() - known]
     folder = os.path.join(os.getcwd(), "")
     return any(file.startswith(folder) for file in files)
 
@@ -42,12 +42,12 @@ class Snapshot:
         self._caches = [it for it in values if hasattr(type(it), "cache_clear")]
         self._handlers = {number: signal.getsignal(number) for number in SIGNALS}
         self._path, self._excepthook, self._files = sys.path.copy(), sys.excepthook, open_files()
-        self._switch_seconds = sys.getswitchinterval()
+        self._modules, self._switch_seconds = set(sys.modules), sys.getswitchinterval()
         gc.freeze = lambda: None  # A frozen connection would never be collected, and so would stay open.
 
     def restore(self):
         """Returns False if the process must exit instead: a thread or a file is left, or a user's code was loaded."""
-        if sys.path != self._path or has_users_module() or not self._end_threads():
+        if sys.path != self._path or has_users_module(self._modules) or not self._end_threads():
             return False
         self._restore_modules()
         self._restore_settings()
