@@ -34,14 +34,14 @@ def fresh(alive, revision):
 class Mirror:
     """The `Lookup` of one row."""
 
-    def __init__(self, row, note, mark=None):
-        self.row, self.note, self.mark = row, note, mark
+    def __init__(self, row, note, mark=None, evidence=None):
+        self.row, self.note, self.mark, self.evidence = row, note, mark, evidence
 
     def held(self, ids):
         return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row and KEY in ids else {}
 
     def marks(self, ids):
-        return {KEY: StoredMark(self.mark, None)} if self.mark and KEY in ids else {}
+        return {KEY: StoredMark(self.mark, self.evidence)} if self.mark and KEY in ids else {}
 
     def texts(self, ids):
         return {KEY: self.row.json}
@@ -160,6 +160,16 @@ def test_a_record_that_we_saw_deleted_is_never_put(page):
         assert raised.value.needs_reconcile
     assert applied(Mirror(None, None, "hidden"), page) == ["put"]
     assert applied(Mirror(record(0), None, "deleted"), page) == ["put"]  # a mark counts only while there is no row
+
+
+def test_after_a_lost_delete_a_record_may_be_changed_but_not_created_again():
+    def after(evidence, *page):
+        return applied(Mirror(None, None, "deleted", evidence), event(*page))
+
+    assert after("s 0 5 0 ", "updated", 5, record(5)) == ["put"]
+    for evidence, kind in (("d 2 5 0 abcd 9", "updated"), ("s 0 5 0 ", "created")):
+        with pytest.raises(Halt, match="was deleted"):
+            after(evidence, kind, 5, record(5))
 
 
 def test_a_null_does_not_replace_the_mark_of_a_deletion():

@@ -193,6 +193,23 @@ def test_a_record_that_a_client_wrote_after_the_restore_is_not_revived(world, we
     assert left_alone(put_back(world)) == {week.erased: "conflict", week.rejected: "conflict"}
 
 
+@pytest.mark.parametrize("pruned", [False, True])
+def test_a_client_may_write_a_hidden_record_whose_delete_was_lost_and_nothing_halts(world, pruned):
+    hidden = world.source.create("H")
+    world.source.review(hidden, "rejected")
+    with lost(world):
+        world.source.delete(hidden)
+    assert reconcile(world)["causes"]["lost_delete"] == 1
+    if pruned:
+        world.run("history", STREAM, "--prune", "--yes")
+    world.source.review(hidden, "rejected")
+    world.once()
+    world.source.review(hidden, "approved")
+    world.once()
+    assert counts(put_back(world)) == NOTHING
+    assert list(world.mirror()) == list(world.source.visible()) == [hidden]
+
+
 @pytest.mark.both
 @pytest.mark.parametrize(("route", "skip"), [("/commands", 0), ("/reviews", 0), ("/recover", 0), ("/commands", 1)])
 def test_the_same_command_finishes_after_a_kill(world, week, route, skip):

@@ -20,7 +20,7 @@ from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, S
 from consumer.ports import Lookup
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb.api import ServerBudget
-from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, note_events
+from consumer.sources.qilbeedb.evidence import DELETED, LEAVES_RECORD_ALONE, note_events
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
 
 
@@ -159,6 +159,7 @@ class Settling:
         noted |= mirror.notes(created & (self._stored.keys() | marks))  # after a scan, a creation may follow its row
         self._stored_evidence = {key: trace.evidence or "" for key, trace in (noted | marks | self._stored).items()}
         self._deleted_ids = {key for key, mark in marks.items() if mark.reason == "deleted"}
+        self._lost_deletes = lost_deletes({key: marks[key].evidence for key in self._deleted_ids}, pages)
         self.stored_notes = from_notes(noted)
         self._revisions = {key: note.revision for key in shown if (note := self.stored_notes[key]).alive}
         self._revisions |= {key: row.revision for key, row in self._stored.items()}
@@ -186,6 +187,7 @@ class Settling:
         """Removes a record. Deletion is final, so the event alone is enough."""
         self._remove(key, "deleted")
         self._deleted_ids.add(key)
+        self._lost_deletes.discard(key)
         self.notes.pop(key, None)
 
     def _event_after_read(self, at: int, change: Change) -> None:
@@ -286,7 +288,7 @@ class Settling:
 
     def _put(self, record: Record) -> None:
         key = record.record_id
-        if key in self._deleted_ids:
+        if key in self._deleted_ids and key not in self._lost_deletes:
             raise restored(f"Record {key} was deleted, and the server now shows it again.")
         self.puts[key], self._revisions[key] = record, record.revision
         self.removals.pop(key, None)
@@ -295,6 +297,16 @@ class Settling:
         self.puts.pop(key, None)
         self._revisions.pop(key, None)
         self.removals[key] = Removal(key, reason)
+
+
+def lost_deletes(evidence: Mapping[str, str | None], pages: Sequence[Page]) -> set[str]:
+    """Returns those of these deleted records that a client may write again, because a restore has lost their delete.
+
+    A reconcile replaces the evidence of such a delete, and keeps a row that guards against older versions. No client
+    can create the same id again, so a creation still shows another restore.
+    """
+    lost = {key for key, text in evidence.items() if text and not text.startswith(DELETED)}
+    return lost and lost - {it.record_id for page in pages for it in page.changes if it.kind in CREATING}
 
 
 def went_back(record: Record, evaluated_at: int, last: int, note: Unsettled | None, *, rewritten: bool) -> bool:
