@@ -173,7 +173,7 @@ def loading_retrying_blocked_and_halted_streams_feed_the_watchdog():
     sh(f"{CONSUMER} sandbox backup --dir /sandbox; {CONSUMER} sandbox write 5 --mix creates --dir /sandbox")
     time.sleep(10)
     sh(f"{CONSUMER} sandbox restore --dir /sandbox")
-    sandbox("/slow", "--port", "7475", "--latency-ms", "8000")
+    sandbox("/slow", "--port", "7475", "--latency-ms", "6000")  # After 7 s, a server counts as silent.
     others = [("loading", 7475, "acme"), ("retrying", 7476, "acme"), ("blocked", 7474, "another")]
     with config(lambda text: text + "".join(STREAM.format(name=n, port=p, tenant=t) for n, p, t in others)):
         sh("systemctl reload witness-consumer")
@@ -185,7 +185,7 @@ def loading_retrying_blocked_and_halted_streams_feed_the_watchdog():
 
 
 def the_printed_commands_repair_the_halt():
-    page = html.unescape(urllib.request.urlopen("http://127.0.0.1:9464/").read().decode())
+    page = html.unescape(re.sub("</?span>", "", urllib.request.urlopen("http://127.0.0.1:9464/").read().decode()))
     diagnose, preview = re.findall(r'class="command"[^>]*>([^<]*)', page)[:2]
     assert diagnose == "sudo consumer-admin diagnose search-cache"
     sh(diagnose, code=3)
