@@ -182,6 +182,8 @@ def loading_retrying_blocked_and_halted_streams_feed_the_watchdog():
         assert (unit("MainPID"), unit("ActiveState")) == (pid, "active")
     sh("systemctl reload witness-consumer")
     until(lambda: unit("StatusText") == "Streams: 1 halted")
+    for name, _, _ in others:  # Until it is dropped, a stream that has left the config can fail a query of all streams.
+        sh(f"consumer-admin drop {name} --yes")
 
 
 def the_printed_commands_repair_the_halt():
