@@ -7,18 +7,19 @@ from statistics import median
 # How far each may rise from the second quarter of a run to the last. The first is for warming up.
 ALLOWED = {"memory MB": 5, "descriptors": 6, "threads": 4, "database MB": 1.5, "WAL MB": 8}
 WAL_CYCLE_MB = 32  # it fills to this and starts again, so only growth past it counts
-MARKS_BYTES = """SELECT total(pgsize) FROM dbstat
+KEPT_ROW_BYTES = 450  # what the manual says that a kept row takes once its text is erased
+LASTING_BYTES = f"""SELECT total(pgsize) + {KEPT_ROW_BYTES} * (SELECT count(*) FROM witness_displaced) FROM dbstat
     WHERE name IN (SELECT name FROM sqlite_master WHERE tbl_name = 'witness_marks')"""
 
 
-def sample(pid, database, marks_bytes):
-    """The marks of removals are left out, since they stay until their stream is dropped."""
+def sample(pid, database, lasting_bytes):
+    """Marks of removals and the remains of kept rows are left out, since they stay until their stream is dropped."""
     status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     return {
         "memory MB": int(status["VmRSS"].split()[0]) / 1024,
         "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
         "threads": int(status["Threads"]),
-        "database MB": (os.path.getsize(database) - marks_bytes) / 2**20,
+        "database MB": (os.path.getsize(database) - lasting_bytes) / 2**20,
         "WAL MB": os.path.getsize(f"{database}-wal") / 2**20,
     }
 

@@ -1,4 +1,4 @@
-"""The soak's rounds. The number of records stays the same, so only the marks of removals have cause to grow."""
+"""The soak's rounds. The number of records stays the same, so only marks and kept rows have cause to grow."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from tests.effects.support import Hook
 from tests.engine.support import at_rest, in_millis, reconcile
 from tests.groups.support import agent, discover, grouped, member
 from tests.sinks.support import Redis
-from tests.soak.gauges import MARKS_BYTES, sample
+from tests.soak.gauges import LASTING_BYTES, sample
 
 RECORDS = 2000
 MEMBERS = 3  # of the group, which gains one in each of the first rounds
@@ -56,7 +56,7 @@ class Soak(contextlib.ExitStack):
         del world.stream["poll_seconds"], world.stream["commit_seconds"]
         grouped(world)
         world.config["streams"]["cache"] = world.stream
-        self.members, self.marks_bytes = {}, 0
+        self.members, self.lasting_bytes = {}, 0
         self.hook = self.enter_context(contextlib.closing(Hook(world)))
         self.redis = self.enter_context(contextlib.closing(Redis(world.folder)))
         world.config["sinks"] = {"redis": {"url": self.redis.url}}
@@ -112,7 +112,7 @@ class Soak(contextlib.ExitStack):
         if chance.random() < 0.1:
             page = chance.choice(["/metrics", "/livez", "/status", "/"])
             assert self.world.get(page), f"The daemon did not answer for {page}."
-        self.samples.append(sample(self.daemon.pid, self.world.destination.path, self.marks_bytes))
+        self.samples.append(sample(self.daemon.pid, self.world.destination.path, self.lasting_bytes))
         time.sleep(TICK_SECONDS)
 
     def add_fault(self, route):
@@ -147,7 +147,7 @@ class Soak(contextlib.ExitStack):
             time.sleep(0.2)
         self.counts["messages"] += len(self.hook.messages)
         del self.hook.messages[:], self.hook.requests[:]
-        [(self.marks_bytes,)] = self.world.rows(MARKS_BYTES)
+        [(self.lasting_bytes,)] = self.world.rows(LASTING_BYTES)
 
     def behind(self):
         for name, source in self.sources().items():
