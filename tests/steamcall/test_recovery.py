@@ -1,6 +1,7 @@
 """Halting, reconciling and verifying, with every gap disclosed."""
 
 import json
+import time
 
 import pytest
 
@@ -65,9 +66,11 @@ def test_a_cursor_that_died_while_we_were_down_halts_with_its_reason(world, reas
 
 def test_events_that_came_with_the_recovery_frame_are_applied_before_the_halt(world):
     world.follow()
-    with world.steam.lock:
-        world.steam.write(700)
-        world.steam.require_recovery()
+    with world.destination.write_lock():  # The events are then still unwritten when the frame comes.
+        with world.steam.lock:
+            world.steam.write(700)
+            world.steam.require_recovery()
+        time.sleep(0.5)
     world.until_state("halted", "recovery_required")
     assert world.held() == world.served()
 
