@@ -210,8 +210,7 @@ class Mirror:
     def _require_readable(self, row: StreamRow, now_millis: int) -> None:
         if not self._allow_stale:
             require_sound(row)
-        seconds = self._verified_within
-        if seconds is not None and not is_recent(row.report.verified_millis, now_millis, seconds):
+        if not is_recent(row.report.verified_millis, now_millis, seconds := self._verified_within):
             raise Stale(f"{row.name} has not been verified within the last {seconds:g} s.", NOT_VERIFIED)
 
 
