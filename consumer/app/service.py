@@ -16,14 +16,7 @@ from typing import TYPE_CHECKING
 from consumer import app
 from consumer.app.fleet import Fleet, selected
 from consumer.base.logs import log
-from consumer.base.runtime import (
-    Backoff,
-    Threads,
-    monotonic,
-    off_loop,
-    race,
-    retry,
-)
+from consumer.base.runtime import Backoff, Threads, monotonic, off_loop, race, retry
 from consumer.config import Config
 from consumer.engine.destination import Destination, LiveStatus
 from consumer.errors import Retryable

@@ -300,12 +300,14 @@ class Settling:
 
 
 def lost_deletes(evidence: Mapping[str, str | None], pages: Sequence[Page]) -> set[str]:
-    """Returns those of these deleted records that a client may write again, because a restore has lost their delete.
+    """Returns the deleted records that a client may write again, because a restore has lost their delete.
 
-    A reconcile replaces the evidence of such a delete, and keeps a row that guards against older versions. No client
-    can create the same id again, so a creation still shows another restore.
+    The evidence of such a record is no longer a delete, since a reconcile has replaced it. If an older version of the
+    record returns, `Transaction.apply` halts the stream. A record that these pages create is left out: no client can
+    create the same id twice, so the server must have been restored again.
     """
     lost = {key for key, text in evidence.items() if text and not text.startswith(DELETED)}
+    # The set is nearly always empty, and then the events need not be gone through.
     return lost and lost - {it.record_id for page in pages for it in page.changes if it.kind in CREATING}
 
 
