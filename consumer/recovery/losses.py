@@ -28,7 +28,6 @@ from consumer.store.records import Records
 from consumer.store.transaction import Transaction
 
 CHUNK = 500
-DOUBT = "cause = 'unknown', sender = NULL"
 
 
 class Removed(NamedTuple):
@@ -124,13 +123,9 @@ class LossFinder:
         def store_fork(transaction: Transaction) -> None:
             transaction.update_scan(fork=msgspec.json.encode(fork).decode())
             if fork.forgotten:
-                kept.change(transaction.sql, stream.id, DOUBT, "cause <> 'conflict'")
+                kept.change(transaction.sql, stream.id, kept.DOUBT, "cause <> 'conflict'")
 
         def store(classified: Classified, transaction: Transaction) -> None:
-            # A delete of a record that we never read may have been that of a copy whose create went unanswered.
-            # Sending that create again would revive the record.
-            if any(row.cause == "lost_delete" and row.outcome == "absent" for row in classified.kept):
-                kept.change(transaction.sql, stream.id, DOUBT, "sender IS NOT NULL")
             transaction.keep(classified.kept)
             transaction.apply(Step(evidence=classified.evidence))
 
@@ -172,11 +167,15 @@ class LossFinder:
         stream, shared = self._stream, self.history.fork.shared
 
         def erase(ids: list[str], transaction: Transaction) -> None:
-            """Erases what is kept of deleted records. A copy that the mirror never held gets a `deleted` mark too."""
-            unseen = {*ids}.intersection(kept.erase_deleted(transaction.sql, stream.id, ids))
-            unseen -= origins(unseen, transaction.records).keys()
-            marks = {key: self.history.evidence_for(key, None) for key in sorted(unseen)}
-            transaction.apply(Step(removals=[Removal(key, "deleted") for key in marks], evidence=marks))
+            """Erases what is kept of deleted records, and stores each delete with the record's mark.
+
+            A later restore that loses the delete is then noticed. A copy that the mirror never held gets a new mark.
+            """
+            related, known = kept.erase_deleted(transaction.sql, stream.id, ids), origins(ids, transaction.records)
+            unmarked = [key for key in ids if key in related and key not in known]
+            marked = [key for key, it in known.items() if it.removed and not evidence.is_delete(it.evidence)]
+            deletes = {key: self.history.evidence_for(key, None) for key in unmarked + marked}
+            transaction.apply(Step(removals=[Removal(key, "deleted") for key in unmarked], evidence=deletes))
 
         def move_forks(transaction: Transaction) -> None:
             for text in kept.distinct(transaction.sql, stream.id, "evidence", "1 = 1"):
@@ -185,10 +184,9 @@ class LossFinder:
                     kept.move_fork(transaction.sql, stream.id, text, self.fork)
 
         await self._read_through(stream.progress.point.require_witness())
-        if await stream.destination.read(partial(kept.any_stored, stream_id=stream.id)):
-            for ids in self.history.events.deleted():
-                await stream.write(partial(erase, ids))
-            await stream.write(move_forks)
+        for ids in self.history.events.deleted():
+            await stream.write(partial(erase, ids))
+        await stream.write(move_forks)
 
     async def _find_suspects(self) -> list[str]:
         """Returns the removed records that have lost an event, have a surviving one, or ended before another restore.
@@ -270,7 +268,9 @@ class LossFinder:
         key, events, known = ours.record_id, self.history.events, evidence.decode(origin.evidence)
         last = events.last(key)
         own = events.at_revision(key, ours.revision) if last and last.revision >= ours.revision else None
-        seen = Surviving(theirs, last, own, self._now_millis(), events.first_at_millis, family.rows)
+        # A restore may have given the mirror a version that is older than one which it had kept.
+        earlier = [row for row in family.rows if (row.written_at_millis or 0) <= (ours.modified_at_millis or 0)]
+        seen = Surviving(theirs, last, own, self._now_millis(), events.first_at_millis, earlier)
         cause = surviving.of_row(ours, known, seen, self.history.fork)
         if cause is None or surviving.adds_nothing(ours, known, family):
             return None

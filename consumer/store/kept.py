@@ -19,6 +19,7 @@ COLUMNS = """record_id, action, cause, {record}, CAST(revision AS text), written
     outcome, epoch, at_millis, id, new_id, CAST(new_revision AS text), new_event, sender, writes"""
 OPEN = "stream_id = ? AND outcome = 'kept'"
 ENDS = "action IN ('added', 'none')"
+DOUBT = "cause = 'unknown', sender = NULL"
 INSERT_LINEAGE = "INSERT INTO witness_lineage (stream_id, record_id, source_id)"
 
 
@@ -37,6 +38,12 @@ class Tally(NamedTuple):
 
 def keep(sql: Sql, stream_id: int, epoch: int, at_millis: int, rows: Sequence[Kept]) -> None:
     """Stores new rows. A new end replaces the record's earlier one, unless an earlier reconcile left that `unknown`."""
+    # A create that went unanswered may have succeeded, and a client may have changed that copy before we read it. If
+    # the source has now lost a changed record that we cannot place, sending the create again could revive or double it.
+    vanished = [row for row in rows if row.cause == "lost_create" or row.outcome == "absent"]
+    changed = {row.record_id for row in vanished if (row.revision or 0) > 1}
+    if changed and changed - families(sql, stream_id, changed, text=False).keys():
+        change(sql, stream_id, DOUBT, "sender IS NOT NULL")
     if ended := [row.record_id for row in rows if row.is_end]:
         close(
             sql,

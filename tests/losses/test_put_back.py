@@ -3,6 +3,7 @@
 import json
 import struct
 import threading
+import time
 from random import Random
 
 import msgspec
@@ -162,7 +163,8 @@ def test_digests_place_the_fork_among_the_writes_of_a_busy_record(world):
 
 
 @pytest.mark.both
-def test_a_copy_that_was_deleted_before_the_mirror_read_it_is_not_revived(world):
+@pytest.mark.parametrize("change", ["delete", "reject", "update"])
+def test_a_copy_that_was_changed_before_the_mirror_read_it_is_neither_revived_nor_doubled(world, change):
     with lost(world):
         created = world.source.create("jane roe")
     reconcile(world)
@@ -171,11 +173,37 @@ def test_a_copy_that_was_deleted_before_the_mirror_read_it_is_not_revived(world)
     world.run(*PUT_BACK, before=retry_at_once, code=1)
     world.faults.clear()
     [copy] = world.source.visible()
-    world.source.delete(copy)
+    changes = {
+        "delete": lambda: world.source.delete(copy),
+        "reject": lambda: world.source.review(copy, "rejected"),
+        "update": lambda: world.source.update(copy, "jane doe"),
+    }
+    changes[change]()
     world.once()
     world.restore(backup)
     reconcile(world, "INC-2")
-    assert (left_alone(put_back(world)), texts(world)) == ({created: "unknown"}, [])
+    assert left_alone(put_back(world)) == {created: "unknown"}
+    assert texts(world) == (["jane doe"] if change == "update" else [])
+
+
+@pytest.mark.both
+def test_an_older_write_that_one_restore_brought_in_never_overwrites_the_newer_one_that_the_next_brings_back(world):
+    source = world.source
+    record_id = source.create("first")
+    (world.folder / "writer.key").write_text(world.qilbee.writer_key)
+    world.once()
+    start = world.qilbee.backup()
+    source.update(record_id, "older")
+    with_older = world.qilbee.backup()
+    world.restore(start)
+    time.sleep(0.002)
+    source.update(record_id, "newer")
+    with_newer = world.qilbee.backup()
+    world.once()
+    for evidence, backup in (("INC-1", with_older), ("INC-2", with_newer)):
+        world.restore(backup)
+        reconcile(world, evidence)
+    assert (counts(put_back(world)), texts(world)) == ([0, 0, 0, 0], ["newer"])
 
 
 def test_the_operator_chooses_by_kind_and_by_time(world):

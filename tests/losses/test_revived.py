@@ -104,6 +104,21 @@ def test_a_following_stream_halts_on_a_revived_record_though_the_positions_agree
 
 
 @pytest.mark.both
+def test_a_delete_of_the_original_that_only_a_reconcile_saw_stands_through_the_next_restore(world):
+    with lost(world):
+        original = world.source.create("jane roe")
+        with_original = world.qilbee.backup()
+    recover(world)
+    world.once()
+    world.restore(with_original)
+    world.source.delete(original)
+    recover(world, "INC-2")
+    world.restore(with_original)
+    assert "revived 1 record" in world.run(*REFUSED[:-1], "INC-3", code=3).err
+    assert (counts(recover(world, "INC-3")), texts(world), world.mirror()) == ([0, 0, 0, 1], [], {})
+
+
+@pytest.mark.both
 @pytest.mark.parametrize("followed", [False, True])
 def test_a_mirror_that_has_forgotten_a_recovery_writes_nothing(world, followed):
     source = world.source

@@ -37,6 +37,7 @@ class Oracle:
         self._world, self._disk = world, world.disk
         self.halts = []
         self._absent_since = {}
+        self._lost_horizons = []  # A later restore may bring one back between a diagnose and its halt.
 
     def row(self):
         return streams.named(self._disk.connection, self._world.name, 0)
@@ -83,7 +84,12 @@ class Oracle:
         applied = json.loads(witness)["applied"]["sequence"] if witness else -1
         assert checkpoint["cursor"]["sequence"] <= applied, "the checkpoint passed what is applied"
 
-    def source_restored(self):
+    def restoring(self):
+        witness = self.progress().witness
+        if witness and not self._world.holds(horizon := json.loads(witness)["horizon"]):
+            self._lost_horizons.append(horizon)
+
+    def source_changed(self):
         """A row that came back is absent anew if it goes again."""
         visible = self._world.source.visible()
         self._absent_since = {key: since for key, since in self._absent_since.items() if key not in visible}
@@ -115,7 +121,8 @@ class Oracle:
         elif halt.needs_reconcile:
             caused = "restore" in world.happened
         else:
-            caused = "partial restore" in world.happened or not world.holds(json.loads(progress.witness)["horizon"])
+            horizon = json.loads(progress.witness)["horizon"]
+            caused = "partial restore" in world.happened or not world.holds(horizon) or horizon in self._lost_horizons
         assert caused, f"a halt with no cause: {halt.seen}"
 
     def check_effects(self):

@@ -7,7 +7,7 @@ from collections import Counter
 
 from consumer import app
 from consumer.base.files import Key
-from consumer.errors import Halt
+from consumer.errors import Halt, Refetch
 from consumer.recovery.put_back import Choice, PutBack
 from consumer.sources.qilbeedb.writes import WriteClient
 from tests.simulation.losses import store_of, with_descendants
@@ -129,16 +129,18 @@ class PutBackWorld(QilbeeWorld):
 
     async def _finish_put_back(self):
         """Returns the reason for each row that it left alone."""
-        for _ in range(3):
+        for _ in range(5):
             await self._quietly(self._in_step_or_halted)
             self.calm()
             machine = self.put_back()
             await self._until(machine.task.done, "a put-back never ended")
-            if not isinstance(result := machine.task.result(), Halt):
+            if isinstance(result := machine.task.result(), Refetch):  # a proxy's 503s go on
+                continue
+            if not isinstance(result, Halt):
                 assert isinstance(result, dict), f"put-back failed: {result}"
                 return {row["record_id"]: row["reason"] for row in result["left_alone"]}
             await self._reconciled()
-        raise AssertionError("still halted after reconciling")
+        raise AssertionError(f"no put-back finished: {result}")
 
     def _check_causes(self, lost):
         """The mirror was in step, so every cause must be known."""

@@ -183,9 +183,10 @@ class QilbeeWorld(World):
         self._restores += 1
         self.happened |= {"restore", "many restores"} if self._restores >= 4 else {"restore"}
         self.losses.restoring()
+        self.oracle.restoring()
         self.qilbee.restore(backup, keep_checkpoints)
         self.losses.restored()
-        self.oracle.source_restored()
+        self.oracle.source_changed()
 
     def misses_restores(self):
         return self._hidden and "restore" in self.happened

@@ -7,6 +7,7 @@ can tell what any record is a version of, and which of two versions is the later
 import asyncio
 import contextlib
 import json
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -21,8 +22,12 @@ from tests.simulation.put_back_world import PutBackWorld, put_back_of
 TABLES = """
 CREATE TABLE IF NOT EXISTS oracle_seen (number PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS oracle_served (record_id, number, PRIMARY KEY (record_id, number));
+CREATE TABLE IF NOT EXISTS oracle_passed (digest PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS oracle_allowed (number PRIMARY KEY);
 """
+HELD = "SELECT record_id FROM oracle_served UNION SELECT record_id FROM witness_copies"
+NOTED_DELETES = """SELECT record_id FROM oracle_deleted
+    UNION SELECT record_id FROM witness_displaced WHERE cause = 'lost_delete'"""
 ENDS = ("delete", "reject", "expire")
 
 
@@ -43,7 +48,7 @@ def number_of(text):
 
 class RestoresWorld(PutBackWorld):
     def __init__(self, seed, trace=None):
-        self._writes, self._names, self._sources = [None], {}, {}
+        self._writes, self._names, self._sources, self._unread_from = [None], {}, {}, 0
         super().__init__(seed, trace)
         self.disk.raw.executescript(TABLES)
         self._backups, self._images, self._restores_left = [self.qilbee.backup()], [self.disk.backup()], 4
@@ -92,13 +97,14 @@ class RestoresWorld(PutBackWorld):
         """A handler must see an event again if a reconcile undid it, and the next restore brings it back."""
         witness = self.oracle.progress().witness
         if witness and self.holds(json.loads(witness)["horizon"]):
-            kept = [self.source.cursor(sequence)["prefix_digest"] for sequence in self._positions()]
             undone = "event_id NOT IN (SELECT value FROM json_each(?))"
-            self.disk.rows(f"UPDATE counted SET times = 0 WHERE {undone}", json.dumps(kept))
+            self.disk.rows(f"UPDATE counted SET times = 0 WHERE {undone}", json.dumps(self._digests()))
 
-    def _positions(self):
+    def _digests(self, through=math.inf):
+        """Returns the digests of the source's events, up to a position."""
         journal = store_of(self.qilbee.state).journal
-        return range(journal.baseline + 1, journal.tip + 1)
+        positions = range(journal.baseline + 1, min(journal.tip, through) + 1)
+        return [self.source.cursor(sequence)["prefix_digest"] for sequence in positions]
 
     def write(self):
         for _ in range(self.random.randint(1, 4)):
@@ -129,6 +135,7 @@ class RestoresWorld(PutBackWorld):
         digest = "" if source.tip is None else source.cursor()["prefix_digest"]  # some are older than the journal
         self._writes.append(Written(number, self._names[key], kind, key, digest))
         self.note(f"{text}: {kind} {self._names[key]} as {key[:4]}")
+        self.oracle.source_changed()
 
     def recover(self, putting_back=None, allowing=None):
         """Reconciles with any of the options. A person who allows revived records allows all that are back by then."""
@@ -167,6 +174,8 @@ class RestoresWorld(PutBackWorld):
         raise AssertionError(f"no reconcile finished: {result}")
 
     def serve(self, url, request):
+        if request.route == "changes":
+            self._unread_from = len(self._writes)
         if request.route not in ("command", "review"):
             return super().serve(url, request)
         store, visible = store_of(self.qilbee.state), self.source.visible()
@@ -180,12 +189,15 @@ class RestoresWorld(PutBackWorld):
     def _has_unlinked_copy(self, name):
         """Returns whether the record has a copy that nothing connects with it any more.
 
-        That takes a restored mirror which has forgotten the put-back, and a client's update that dropped the metadata.
+        That takes a restored mirror which has forgotten the put-back. It must also have forgotten the original, or a
+        client's update must have dropped the copy's metadata.
         """
-        original = self._writes[name].record_id
-        linked = {key for (key,) in self.disk.rows("SELECT record_id FROM witness_copies WHERE origin = ?", original)}
-        updated = {it.record_id for it in self._writes[1:] if it.name == name and it.kind in ("update", "expire")}
-        return "our restore" in self.happened and bool(updated - linked - {original})
+        rows, original = self.disk.rows, self._writes[name].record_id
+        linked = {key for (key,) in rows("SELECT record_id FROM witness_copies WHERE origin = ?", original)}
+        copies = {key for key, it in self._names.items() if it == name}
+        if rows("SELECT 1 FROM witness_displaced WHERE record_id = ?", original):
+            copies = {it.record_id for it in self._writes[1:] if it.name == name and it.kind in ("update", "expire")}
+        return "our restore" in self.happened and bool(copies - linked - {original})
 
     def _check_our_write(self, key, before, record, was_visible):
         text = record.json.decode()
@@ -193,7 +205,7 @@ class RestoresWorld(PutBackWorld):
         self.note(f"we write {key[:4]} of {name}: {number_of(text)}, {record.deleted=} {record.rejected=}")
         ends = [it.number for it in self._writes[1:] if self._ends(it, name)]
         is_end = record.deleted or record.rejected or record.valid_until is not None
-        number = max(ends, default=0) if is_end else number_of(text)
+        number = max([number_of(text), *(ends if is_end else ())])
         if key in before:
             # An update may have to come before the review that makes it the later version.
             later = [it for it in self._writes[number + 1 :] if it.name == name and it.kind == "approve"]
@@ -204,7 +216,8 @@ class RestoresWorld(PutBackWorld):
             last = self._last_seen().get(name)
             assert not (last and last.kind == "delete" and last.number > number), f"{name} was deleted, and is created"
         for gone in was_visible.keys() - self.source.visible().keys() - {key}:
-            is_later = self._names.get(gone, 0) > number and not self._saw_end_with_source(gone)
+            # The server cannot make a write conditional on what derives from the record, so the last moment is open.
+            is_later = number < self._names.get(gone, 0) < self._unread_from and not self._saw_end_with_source(gone)
             assert not is_later, f"a later derived record, {self._names[gone]}, was ended"
 
     def _ends(self, write, name):
@@ -215,6 +228,12 @@ class RestoresWorld(PutBackWorld):
 
     def _ancestors(self, name):
         return {it for source in self._sources[name] for it in (source, *self._ancestors(source))}
+
+    def _was_written_after(self, end):
+        """Returns whether a client wrote a rejected or expired record again, and a reconcile has noted that."""
+        conflict = "SELECT 1 FROM witness_displaced WHERE cause = 'conflict' AND record_id = ?"
+        is_written = any(it.name == end.name for it in self._writes[end.number + 1 :])
+        return end.kind != "delete" and is_written and bool(self.disk.rows(conflict, end.record_id))
 
     def _saw_end_with_source(self, key):
         return self.disk.rows("SELECT 1 FROM witness_marks WHERE record_id = ? AND reason = 'source_changed'", key)
@@ -229,7 +248,7 @@ class RestoresWorld(PutBackWorld):
             last = last_seen.get(self._names[key])
             if last and last.kind in ENDS and last.number > number_of(text) and last.number not in allowed:
                 is_allowed = self.oracle.progress().scan and self._running(self._allowing)
-                is_allowed = is_allowed or self._has_unlinked_copy(last.name)
+                is_allowed = is_allowed or self._has_unlinked_copy(last.name) or self._was_written_after(last)
                 assert is_allowed, f"{last.name} is served again after {last.kind} {last.number}"
                 rows("INSERT INTO oracle_allowed VALUES (?)", last.number)
             rows("REPLACE INTO oracle_served VALUES (?, ?)", key, number_of(text))
@@ -242,6 +261,23 @@ class RestoresWorld(PutBackWorld):
                     if it.digest.startswith(digits[0][:4]):
                         rows("REPLACE INTO oracle_seen VALUES (?)", it.number)
         self._served = stored
+        if scan := before[0].scan:
+            self._note_scanned_past(is_reconcile_done=bool(scan.lost.witness) and not self.oracle.progress().scan)
+
+    def _note_scanned_past(self, *, is_reconcile_done):
+        """Notes the writes that a scan has taken into account, though it applies no events.
+
+        A finished reconcile has read the feed, so it has seen each delete of a record that the mirror knows.
+        """
+        rows, witness = self.disk.rows, json.loads(self.oracle.progress().witness or "null")
+        if not (witness and self.holds(witness["horizon"])):
+            return
+        digests = self._digests(witness["horizon"]["sequence"])
+        rows("INSERT OR IGNORE INTO oracle_passed SELECT value FROM json_each(?)", json.dumps(digests))
+        held = {key for (key,) in rows(HELD)} if is_reconcile_done else ()
+        for it in self._writes[1:]:
+            if it.kind == "delete" and it.record_id in held and it.digest in digests:
+                rows("REPLACE INTO oracle_seen VALUES (?)", it.number)
 
     def _last_seen(self):
         """Returns, by name, the latest client write that the mirror has served or has applied the event of."""
@@ -249,9 +285,7 @@ class RestoresWorld(PutBackWorld):
         numbers = {number for (number,) in rows("SELECT number FROM oracle_served UNION SELECT * FROM oracle_seen")}
         digests = {digest for (digest,) in rows("SELECT event_id FROM counted")}
         # Nothing connects a copy with its original if we neither got its receipt nor ever read it.
-        known = {
-            key for (key,) in rows("SELECT record_id FROM oracle_served UNION SELECT record_id FROM witness_copies")
-        }
+        known = {key for (key,) in rows(HELD)}
         known.update(it.record_id for it in self._writes[1:] if it.number == it.name)
         seen = [
             it for it in self._writes[1:] if it.number in numbers or (it.digest in digests and it.record_id in known)
@@ -264,17 +298,24 @@ class RestoresWorld(PutBackWorld):
         listed = rows("SELECT record_id, record FROM witness_displaced WHERE outcome = 'kept'")
         listed = {(self._names.get(key), text and number_of(text)) for key, text in listed}
         served = {number for (number,) in rows("SELECT number FROM oracle_served")}
-        deleted = {it.name for it in self._writes[1:] if it.kind == "delete"}
+        # A write excuses a loss only if the source still has it, or the mirror has applied it or reconciled past it.
+        recorded = {digest for (digest,) in rows("SELECT event_id FROM counted UNION SELECT * FROM oracle_passed")}
+        recorded.update(self._digests())
+        writes = [it for it in self._writes[1:] if it.digest in recorded or it.number in served]
+        deleted = {it.name for it in writes if it.kind == "delete"}
+        # An interrupted reconcile may have read a delete that the next restore lost. The mirror then records it.
+        noted = {key for (key,) in rows(NOTED_DELETES)}
+        deleted.update(it.name for it in self._writes[1:] if it.kind == "delete" and it.record_id in noted)
 
         def was_ended(name):
             """Returns whether a client deleted the record or an ancestor, or ended it by writing to an ancestor."""
-            by_ancestor = any(it.name != name and self._ends(it, name) for it in self._writes[1:])
+            by_ancestor = any(it.name != name and self._ends(it, name) for it in writes)
             return by_ancestor or not deleted.isdisjoint({name, *self._ancestors(name)})
 
         def was_ended_unseen(last):
             """Returns whether a client later ended a copy, so that the mirror never got to hold that copy."""
             held = {key for (key,) in rows("SELECT record_id FROM oracle_served")}
-            later = [it for it in self._writes[last.number + 1 :] if it.name == last.name]
+            later = [it for it in writes if it.number > last.number and it.name == last.name]
             return any(it.kind in ENDS and it.record_id not in held for it in later)
 
         for name, last in self._last_seen().items():
@@ -286,4 +327,5 @@ class RestoresWorld(PutBackWorld):
                 is_listed = any(it == name for it, _ in listed)
                 assert is_back or is_listed, f"{last.kind} {last.number} of {name} is neither back nor listed"
             elif last.number in served and not (was_ended(name) or was_ended_unseen(last)):
-                assert (name, last.number) in listed, f"write {last.number} of {name} is neither back nor listed"
+                is_listed = (name, last.number) in listed or self._has_unlinked_copy(name)
+                assert is_listed, f"write {last.number} of {name} is neither back nor listed"

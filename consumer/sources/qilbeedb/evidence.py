@@ -38,6 +38,10 @@ def decode(text: str | None) -> Evidence | None:
     return Evidence(kind, int(revision), int(position), int(born), digests, *map(int, more))
 
 
+def is_delete(text: str | None) -> bool:
+    return text is not None and text.startswith(DELETED)
+
+
 def scanned(horizon: int) -> str:
     """Returns the evidence for a row that came from a listing, and not from an event."""
     return f"{SCANNED} 0 {horizon} {BEFORE_SCAN} "

@@ -20,7 +20,7 @@ from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, S
 from consumer.ports import Lookup
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb.api import ServerBudget
-from consumer.sources.qilbeedb.evidence import DELETED, LEAVES_RECORD_ALONE, note_events
+from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, is_delete, note_events
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
 
 
@@ -306,7 +306,7 @@ def lost_deletes(evidence: Mapping[str, str | None], pages: Sequence[Page]) -> s
     record returns, `Transaction.apply` halts the stream. A record that these pages create is left out: no client can
     create the same id twice, so the server must have been restored again.
     """
-    lost = {key for key, text in evidence.items() if text and not text.startswith(DELETED)}
+    lost = {key for key, text in evidence.items() if text and not is_delete(text)}
     # The set is nearly always empty, and then the events need not be gone through.
     return lost and lost - {it.record_id for page in pages for it in page.changes if it.kind in CREATING}
 

@@ -185,7 +185,7 @@ class Surviving(NamedTuple):
     own: ServerEvent | None  # the event that made the revision which we hold
     now_millis: int
     first_at_millis: int | None  # the time of the first event on any record
-    kept: Sequence[Kept] = ()  # what earlier reconciles kept of its family
+    kept: Sequence[Kept] = ()  # the versions of its family that were kept earlier, and are no newer than ours
 
 
 @lru_cache(64)
