@@ -1,4 +1,4 @@
-"""Reads the records that the Redis sink keeps, and refuses whenever the answer could be wrong."""
+"""Reads the records that the Redis sink keeps, and refuses if that copy may be wrong or is too old."""
 
 import functools
 import time

@@ -32,6 +32,11 @@ def millis_of(moment: datetime) -> int:
     return round((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp() * 1000)
 
 
+def plural(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listed(names: Collection[str], most: int = 20) -> str:
     """Joins names with commas. Past `most` of them, it only counts the rest."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

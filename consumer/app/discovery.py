@@ -172,7 +172,7 @@ class Discovery:
         open_directory = partial(directory_of, group, self._network)
         directory = await off_loop(self._network.runtime, open_directory, f"of group {name}")
         if (scopes := await directory.granted()) is None:
-            said = f"The key of group {name} names no scopes, so `consumer discover --key-file admin.key` must."
+            said = f"Group {name}'s key lists no scopes. Find members with `consumer discover --key-file admin.key`."
             self._log_once[name](logging.INFO, "discovery_needed", said, group=name)
             return None
         if newcomers(config, await self._destination.read(stored.every), {name: scopes}):

@@ -3,9 +3,11 @@ from pathlib import Path
 import click
 
 from consumer.app import load
+from consumer.base.selection import is_glob
 from consumer.cli import jobs
 from consumer.cli.jobs import selected, with_journal
 from consumer.cli.terminal import config_option, json_option, say, stream_argument
+from consumer.errors import Waiting
 from consumer.net.network import Network
 from consumer.sources.qilbeedb import admin
 
@@ -28,7 +30,10 @@ def audit(name: str, path: Path, as_json: bool) -> None:
     config = load(path)
 
     async def job(network: Network, stream: str, advance: jobs.Advance) -> jobs.Result:
-        return {"stream": stream, **await admin.audit(with_journal(config, stream), network, advance)}
+        try:
+            return {"stream": stream, **await admin.audit(with_journal(config, stream), network, advance)}
+        except Waiting as waiting:  # A glob passes over a scope that has no journal.
+            raise jobs.NeverLoaded(waiting.about(stream).message) if is_glob(name) else waiting from None
 
     outcome = jobs.for_each(name, selected(config.streams, name), job, "Auditing")
     damaged = len(outcome.done) - outcome.total("intact")

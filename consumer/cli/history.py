@@ -31,7 +31,7 @@ from consumer.recovery import incident
 from consumer.store import kept, streams
 from consumer.store.database import Sql
 from consumer.store.streams import StreamRow
-from consumer.text import listed, timestamp
+from consumer.text import listed, plural, timestamp
 
 OUTCOMES = ("kept", "put_back", "deleted", "pruned")
 TIMES = {
@@ -39,6 +39,7 @@ TIMES = {
     "first_lost_write_at": "The first lost write was made at",
     "last_lost_write_at": "The last lost write was made at",
     "halted_at": "The first stream halted at",
+    "reconciled_at": "The last stream was reconciled at",
 }
 
 
@@ -105,14 +106,16 @@ def history(
             prunable = {it: incident.prunable(sql, row, evidence, record_id) for it, row in rows.items() if pruning}
         total = sum(len(ids) for ids, _ in prunable.values())
         if total and record_id is None and (target is None or sys.stdin.isatty()):
-            warning = f"Pruning would delete {total:,} kept rows of {name}. They may be the only copy of lost writes."
+            warning = (
+                f"Pruning would delete {plural(total, 'kept row')} of {name}, perhaps the only copy of lost writes."
+            )
             confirm(warning, yes=yes, advice="add --export FILE to keep a copy, or --yes")
         for stream, (ids, lives_on) in prunable.items():
             found[stream] |= {"pruned": incident.prune(database, rows[stream].id, ids), "lives_on": lives_on}
         if pruning:
             erase_now(database)
     if target != "-":
-        report(name, found, target, pruning, as_json)
+        report(name, found, target, pruning, record_id, as_json)
 
 
 def reports_on(sql: Sql, rows: dict[str, StreamRow], evidence: str) -> list[dict[str, Any]]:
@@ -170,15 +173,19 @@ def history_of(sql: Sql, row: StreamRow) -> dict[str, Any]:
     }
 
 
-def report(name: str, found: dict[str, dict[str, Any]], target: str | None, pruning: bool, as_json: bool) -> None:
+def report(
+    name: str, found: dict[str, dict[str, Any]], target: str | None, pruning: bool, record_id: str | None, as_json: bool
+) -> None:
     """Prints what was exported and pruned or, if neither was asked for, the streams' history."""
     exported, pruned = (sum(it[key] or 0 for it in found.values()) for key in ("exported", "pruned"))
-    notes = [f"Exported {exported:,} kept rows to {target}."] if target is not None else []
-    notes += [f"Pruned {pruned:,} kept rows." if pruned else "There was no kept row to prune."] if pruning else []
+    notes = [f"Exported {plural(exported, 'kept row')} to {target}."] if target is not None else []
+    notes += (
+        [f"Pruned {plural(pruned, 'kept row')}." if pruned else "There was no kept row to prune."] if pruning else []
+    )
     if lives_on := [new_id for it in found.values() for new_id in it.get("lives_on", {}).values()]:
         notes.append(
             f"{len(lives_on):,} of them had been put back, so their text lives on at the source and in the mirror, "
-            f"as {listed(lives_on)}. To erase that text, delete those records at the source."
+            f"as {listed(lives_on)}.{' To erase that text, delete it at the source.' if record_id else ''}"
         )
     outcome = jobs.Outcome(list(found), found, {})
     causes = outcome.merged("causes")

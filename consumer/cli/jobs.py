@@ -33,7 +33,7 @@ from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.store import Access, database_of, streams
 from consumer.store.database import Database, NoMirror, Sql
 from consumer.store.streams import StreamRow
-from consumer.text import listed
+from consumer.text import listed, plural
 
 
 def selected(known: Collection[str], pattern: str) -> list[str]:
@@ -291,7 +291,7 @@ def cause_of(error: ConsumerError) -> str:
 def counted(outcome: Outcome) -> str:
     """Returns "3 streams", or "2 of 3 streams" if some failed."""
     done, asked = len(outcome.done), len(outcome.names)
-    return (f"{done:,} of " if done < asked else "") + f"{asked:,} stream{'s' * (asked != 1)}"
+    return (f"{done:,} of " if done < asked else "") + plural(asked, "stream")
 
 
 # The rest describes the differences and the kept rows that a reconcile or a verify has found.
@@ -325,7 +325,7 @@ def kept_notes(causes: Mapping[str, int], verb: str, revived: int = 0) -> list[s
     """Returns a sentence that counts the kept rows by cause, and then a warning if any record was revived."""
     if not (total := sum(causes.values())):
         return ["It found no lost write to keep."]
-    notes = [f"{verb} {total:,} rows: {', '.join(f'{count:,} {cause}' for cause, count in causes.items() if count)}."]
+    notes = [f"{verb} {plural(total, 'row')}: {', '.join(f'{n:,} {cause}' for cause, n in causes.items() if n)}."]
     if revived:
         records = "1 record that was" if revived == 1 else f"{revived:,} records that were"
         notes.append(f"WARNING: the restore has revived {records} deleted, rejected or expired.")
@@ -336,7 +336,7 @@ def unseen_note(*plans: Mapping[str, Any]) -> list[str]:
     """Returns a warning that gives the time after which the worker may have missed lost writes."""
     times = [plan["last_verified_at"] for plan in plans if plan["last_verified_at"]]
     since = f"after {min(times)}" if times else "after it last read the feed"
-    return [f"The worker may have missed writes made {since}. A record that was deleted then will be created again."]
+    return [f"The worker may have missed writes made {since}. If one was a delete, its record may be created again."]
 
 
 def next_after(causes: Mapping[str, int], pattern: str) -> str | None:

@@ -13,7 +13,7 @@ from consumer.cli.terminal import config_option, confirm, json_option, print_jso
 from consumer.config import load
 from consumer.errors import Misconfigured
 from consumer.store import moving
-from consumer.text import UNPRINTABLE
+from consumer.text import UNPRINTABLE, plural
 
 SQLITE_BYTES_LEAST = 512  # This is SQLite's smallest page.
 
@@ -62,7 +62,7 @@ def move(
         done = moving.move(source, target, partial(confirm_leaving, yes=yes), advance)
     if as_json:
         return print_json(done._asdict())
-    say(f"Moved {done.records:,} records of {done.streams:,} stream{'s' * (done.streams != 1)} to {done.target}.")
+    say(f"Moved {plural(done.records, 'record')} of {plural(done.streams, 'stream')} to {done.target}.")
     if done.tables_left:
         say(f"These tables stayed behind: {', '.join(done.tables_left)}.")
     say(f"Next: set [destination] to the new mirror in {path}, start the workers, and point your readers there.")

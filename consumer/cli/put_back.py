@@ -31,7 +31,7 @@ from consumer.sources.qilbeedb.put_back import Why
 from consumer.sources.qilbeedb.source import Qilbee
 from consumer.sources.qilbeedb.writes import WriteClient
 from consumer.store import Access
-from consumer.text import timestamp
+from consumer.text import plural, timestamp
 
 KINDS = list(KIND_OF.values())
 TABLE_ROWS = 1000
@@ -49,7 +49,7 @@ REASONS: Mapping[Why, str] = {
     "too_recent": "it was last written at or after --before",
     "changed": "the record has been changed or deleted since the reconcile",
     "expired": "it has expired",
-    "source_changed": "its sources are not what it cited",
+    "source_changed": "a record that it derives from has changed or is gone",
     "ends_derived": "the write would end a derived record that may be newer than the restore. "
     "If that record may go, delete it and run this again",
     "hidden": "the record is hidden, and only a key with memory_review can learn its revision",
@@ -151,7 +151,7 @@ def summary_of(outcome: jobs.Outcome, verb: str) -> list[str]:
 
 
 def counts_of(result: Mapping[str, Any]) -> str:
-    return ", ".join(f"{result[kind]:,} {kind}" for kind in KINDS)
+    return ", ".join(plural(result[kind], kind.removesuffix("s")) for kind in KINDS)
 
 
 def options_of(choice: Choice) -> list[str]:

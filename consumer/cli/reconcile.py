@@ -64,7 +64,7 @@ class Request(NamedTuple):
         allow = self.command(putting_back=self.putting_back, allow_revived=True)
         end = self._replace(choice=Choice()).command(putting_back=True, allow_revived=False)
         return (
-            f"to end them again and write back all that was lost, run {end}; "
+            f"to delete, reject or expire them again, and write back all that was lost, run {end}; "
             f"or, if they may be served again, run {allow}"
         )
 

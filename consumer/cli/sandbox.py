@@ -12,6 +12,13 @@ directory_option = click.option(
     type=click.Path(path_type=Path),
     help="The sandbox's directory, for its config and keys.  [default: sandbox]",
 )
+agent_option = click.option(
+    "--agent",
+    "agent_id",
+    metavar="NAME",
+    default="clerk",
+    help="The QilbeeDB agent. The streams follow clerk, clerk-2 and so on, and any other name is a new scope.",
+)
 
 
 class CannotStart(click.ClickException):
@@ -71,7 +78,7 @@ def sandbox(context: click.Context, /, directory: Path | None, **options: Any) -
 @click.argument("count", type=click.IntRange(1))
 @directory_option
 @click.option("--mix", type=MIXES, help="The kinds of change to write.  [default: the sandbox's own mix]")
-@click.option("--agent", "agent_id", default="clerk", help="The QilbeeDB agent whose scope gets the writes.")
+@agent_option
 @click.option(
     "--source",
     type=click.Choice(["qilbeedb", "steamcall"]),
@@ -80,6 +87,15 @@ def sandbox(context: click.Context, /, directory: Path | None, **options: Any) -
 def write(directory: Path | None, **members: Any) -> None:
     """Add COUNT events to a running sandbox."""
     steer(directory, "write", f"Wrote {members['count']:,}", **members)
+
+
+@sandbox.command()
+@click.argument("record_id", metavar="ID")
+@directory_option
+@agent_option
+def delete(directory: Path | None, **members: Any) -> None:
+    """Delete a QilbeeDB record from a running sandbox."""
+    steer(directory, "delete", "Deleted", **members)
 
 
 @sandbox.command()

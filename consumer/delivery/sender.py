@@ -275,7 +275,7 @@ class Sender:
         elif not self._target.takes(RECORDS):
             self._state = replace(state, point=replace(state.point, sequence=error.sequence), unconfirmed=())
         else:
-            said = f"Its last message, {error.sequence}, is not the one that we last sent. It gets a full epoch."
+            said = f"It is empty or out of step (its last message is {error.sequence}), so it gets every record again."
             self._log(logging.WARNING, f"{self._target.kind}_out_of_step", said)
             again = state.point.full and state.point.full.reason == "out_of_step"  # It may be storing nothing.
             retry = self._postponed(state.retry, error) if again else Retry()

@@ -13,7 +13,13 @@ from consumer.store.records import Records
 from consumer.store.streams import StreamRow
 from consumer.text import UNPRINTABLE, timestamp
 
-TIMES = {"halted_at": min, "verified_at": min, "first_lost_write_at": min, "last_lost_write_at": max}
+TIMES = {
+    "halted_at": min,
+    "verified_at": min,
+    "reconciled_at": max,
+    "first_lost_write_at": min,
+    "last_lost_write_at": max,
+}
 """The times in a report, each with the way in which those of several streams are combined."""
 
 

@@ -67,7 +67,8 @@ def test_commands_pass_over_a_member_that_nobody_has_written_to(world):
     assert world.once(code=1).logs("waiting")
     done = streams(world, "put-back", ALL, "--apply", "--key-file", "writer.key")
     assert {name: it["creates"] for name, it in done.items()} == {member(0): 2}
-    for command in (["backfill", ALL, "--to", "file"], ["verify", ALL, "--sink", "file"], ["put-back", ALL]):
+    of_sink = ["backfill", ALL, "--to", "file"], ["verify", ALL, "--sink", "file"]
+    for command in (*of_sink, ["put-back", ALL], ["audit", ALL]):
         assert f"Passed over 1 that never loaded: {member('new')}." in world.run(*command).out
     assert world.run("put-back", ALL, "--json").json()["never_loaded"] == [member("new")]
 

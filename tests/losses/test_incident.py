@@ -87,9 +87,11 @@ def test_a_bare_prune_needs_yes_away_from_a_terminal_and_says_where_text_lives_o
     [copy] = world.mirror()
     assert "--yes" in world.run("history", STREAM, "--prune", code=2).err
     assert list(kept(world)) == [original]
-    assert f"lives on at the source and in the mirror, as {copy}" in world.run(
-        "history", STREAM, "--prune", "--record", original
-    ).out.replace("\n", " ")
+    mirror = world.destination.backup()
+    assert f"in the mirror, as {copy}. To erase" in world.run("history", STREAM, "--prune", "--record", original).out
+    world.destination.restore(mirror)
+    closing = world.run("history", STREAM, "--export", "lost.jsonl", "--prune").out
+    assert closing.endswith(f"lives on at the source and in the mirror, as {copy}.\n")
 
 
 def test_a_glob_export_leaves_out_private_streams_and_prunes_only_what_it_exported(world):

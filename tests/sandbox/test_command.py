@@ -44,6 +44,10 @@ def test_it_serves_until_a_signal(tmp_path):
             assert invoke("--dir", tmp_path, "backup")[0] == 0
             assert invoke("write", 3, "--dir", tmp_path)[1].count("position 8") == 2
             assert invoke("restore", "--dir", tmp_path)[1].count("position 5") == 2
+            record_id = Remote(tmp_path).call("write", mix="creates")["first_record_id"]
+            assert "qilbeedb is at position 7" in invoke("delete", record_id, "--dir", tmp_path)[1]
+            code, output = invoke("delete", record_id, "--dir", tmp_path)
+            assert code == 1 and "Traceback" not in output and "does not answer" not in output
         finally:
             process.send_signal(signal.SIGTERM)
         assert process.wait(5) == 0

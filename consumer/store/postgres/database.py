@@ -157,7 +157,10 @@ class Postgres:
                 if access != "read":
                     self._require_privilege(sql, MAY_WRITE, "write")
             elif access != "create":
-                raise NoMirror(f"There is no mirror in {self.label} yet. Start one with `consumer run`.")
+                raise NoMirror(
+                    f"There is no mirror in {self.label} yet, in the schema {self._schema!r}. "
+                    "Check the schema's name, or start one with `consumer run`."
+                )
             if access == "create":
                 migrate(PostgresEditor(sql, self._schema))
             schema.require_current(sql, writing=access == "write")
