@@ -128,6 +128,7 @@ async def verify_after_scan(stream: Stream) -> None:
         try:
             await retry(partial(attempt, verification, backoff), backoff, math.inf)
         except Diverged:
+            stream.hurry()  # If the mirror's own position is lost too, the feed's next diagnose halts the stream.
             await stream.write(partial(Transaction.update, verify_resume=None))
             continue
         await stream.write(partial(Transaction.update, verify_due=False, verify_resume=None))
@@ -195,8 +196,9 @@ class Verification:
         ]
         drifted = differing if reached else await self._unexplained(differing, second, reading, witness)
         self.findings.pending.left_out += len(differing) - len(drifted)
-        if drifted:
+        if drifted:  # A restore would explain it, if that has lost the read or what the mirror has applied.
             await self._require_history(reading.witness)
+            await self._require_history(witness or reading.witness)
         for key in drifted:
             ours, theirs = self._source.parse(second[key]) if key in second else None, reading.records[key]
             kind = "added" if ours is None else "removed" if theirs is None else "changed"

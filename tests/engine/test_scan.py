@@ -227,6 +227,20 @@ def test_a_verify_does_not_wait_for_ever_for_a_position_that_a_restore_took_away
     assert world.mirror() == world.source.visible() or world.state() == ("halted", "history_incompatible")
 
 
+def test_a_restore_that_the_verify_meets_first_halts_as_a_restore_and_not_as_drift(world):
+    world.source.activate()
+    backup, gate = world.qilbee.backup(), Gate()
+    world.source.write(5, "creates")
+    world.stream["poll_seconds"] = 3600  # so that the feed does not notice first
+    world.faults.add("/query", skip=1, before=gate)
+    daemon = world.start()
+    gate.until_reached()
+    until_polled(world, 4)
+    world.qilbee.restore(backup)
+    gate.open()
+    assert eventually(lambda: daemon.logs("halted"))[0]["reason"] == "history_incompatible"
+
+
 def test_the_witness_of_a_load_covers_what_its_later_pages_saw(world):
     world.source.write(2500, "creates", words=2)
     world.faults.add("/query", skip=1, before=world.source.create)

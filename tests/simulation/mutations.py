@@ -130,6 +130,7 @@ MUTATIONS = {
     "put-back looks for one before each write": ("if self._planner.ends_derived(row, write):", "if False:", "derived_in_mid_run"),
     "put-back revives no copy that was deleted": ('DOUBT, "sender IS NOT NULL"', 'DOUBT, "1 = 0"', "changed_before_the_mirror_read"),
     "a kept version that is newer than ours is not taken for its ancestor": (" if (row.written_at_millis or 0) <= (ours.modified_at_millis or 0)]", "]", "older_write_that_one_restore"),
+    "a restore is not taken for drift": ("await self._require_history(witness or reading.witness)", "pass", "verify_meets_first"),
     "a delete that only a reconcile saw is remembered": ("for key in unmarked + marked}", "for key in unmarked}", "only_a_reconcile_saw"),
     "put-back creates nothing that has expired": ("if has_expired and not row.sender:", "if False:", "never_overwrites_revives"),
     "put-back derives only from intact sources": ("if sources is None or not all(self._is_intact(row, source) for source in sources):", "if sources is None or False:", "only_from_sources_with_the_cited_content"),
