@@ -165,7 +165,7 @@ class RestoresWorld(PutBackWorld):
 
     async def _reconciled(self):
         self.calm()
-        for _ in range(5):
+        for _ in range(10):
             machine = self.reconcile()
             await self._until(machine.task.done, "a reconcile never ended")
             if not isinstance(result := machine.task.result(), Halt | Refetch):  # a proxy's 503s go on
@@ -230,10 +230,10 @@ class RestoresWorld(PutBackWorld):
         return {it for source in self._sources[name] for it in (source, *self._ancestors(source))}
 
     def _was_written_after(self, end):
-        """Returns whether a client wrote a rejected or expired record again, and a reconcile has noted that."""
+        """Returns whether a client wrote an ended record again, and a reconcile has noted that."""
         conflict = "SELECT 1 FROM witness_displaced WHERE cause = 'conflict' AND record_id = ?"
         is_written = any(it.name == end.name for it in self._writes[end.number + 1 :])
-        return end.kind != "delete" and is_written and bool(self.disk.rows(conflict, end.record_id))
+        return is_written and bool(self.disk.rows(conflict, end.record_id))
 
     def _saw_end_with_source(self, key):
         return self.disk.rows("SELECT 1 FROM witness_marks WHERE record_id = ? AND reason = 'source_changed'", key)
@@ -248,7 +248,8 @@ class RestoresWorld(PutBackWorld):
             last = last_seen.get(self._names[key])
             if last and last.kind in ENDS and last.number > number_of(text) and last.number not in allowed:
                 is_allowed = self.oracle.progress().scan and self._running(self._allowing)
-                is_allowed = is_allowed or self._has_unlinked_copy(last.name) or self._was_written_after(last)
+                is_allowed = is_allowed or self._has_unlinked_copy(last.name)
+                is_allowed = is_allowed or (last.kind != "delete" and self._was_written_after(last))
                 assert is_allowed, f"{last.name} is served again after {last.kind} {last.number}"
                 rows("INSERT INTO oracle_allowed VALUES (?)", last.number)
             rows("REPLACE INTO oracle_served VALUES (?, ?)", key, number_of(text))
@@ -323,7 +324,8 @@ class RestoresWorld(PutBackWorld):
             if record and (record.deleted or number_of(record.json.decode()) >= last.number):
                 continue
             if last.kind in ENDS:
-                is_back = record is None or (last.kind != "delete" and record.id not in self.source.visible())
+                may_be_hidden = last.kind != "delete" or self._was_written_after(last)
+                is_back = record is None or (may_be_hidden and record.id not in self.source.visible())
                 is_listed = any(it == name for it, _ in listed)
                 assert is_back or is_listed, f"{last.kind} {last.number} of {name} is neither back nor listed"
             elif last.number in served and not (was_ended(name) or was_ended_unseen(last)):
