@@ -249,7 +249,7 @@ class LossFinder:
         end = Kept(key, "none", cause or "unknown", None, known.revision if known else 0, written_at, self.fork)
         if cause and self.history.is_lost(key, known) and not surviving.adds_nothing(None, known, family):
             return replace(end, last_event=removed.origin.evidence), True
-        if family.standing_end and reason != "source_changed":
+        if family.standing_end and (reason != "source_changed" or family.standing_end.cause == "lost_delete"):
             return family.standing_end, False
         if reason == "deleted":  # no history goes on after a delete, whatever the positions say
             newest = family.rows[-1] if family.rows else None

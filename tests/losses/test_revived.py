@@ -118,6 +118,37 @@ def test_a_delete_of_the_original_that_only_a_reconcile_saw_stands_through_the_n
     assert (counts(recover(world, "INC-3")), texts(world), world.mirror()) == ([0, 0, 0, 1], [], {})
 
 
+@pytest.mark.parametrize("end", ["reject", "delete"])
+def test_a_clients_own_end_is_not_taken_for_the_put_back_of_an_earlier_one(world, end):
+    source = world.source
+    record_id = source.create("first")
+    with lost(world):
+        source.review(record_id, "rejected")
+    reconcile(world)
+    source.update(record_id, "written again")
+    backup = world.qilbee.backup()
+    source.delete(record_id) if end == "delete" else source.review(record_id, "rejected")
+    assert counts(put_back(world)) == NOTHING
+    world.once()
+    world.restore(backup)
+    assert "revived 1 record" in world.run(*REFUSED[:-1], "INC-2", code=3).err
+
+
+def test_the_delete_of_a_derived_record_that_was_already_hidden_is_put_back_after_each_restore(world):
+    source = world.source
+    derived = source.derive([cited := source.create("cited")], "derived")
+    world.once()
+    source.update(cited, "changed")
+    with lost(world):
+        backup = world.qilbee.backup()
+    source.delete(derived)
+    reconcile(world)
+    for evidence in ("INC-2", "INC-3"):
+        world.restore(backup)
+        assert counts(recover(world, evidence)) == [0, 0, 0, 1]
+        reconcile(world, f"{evidence} again")
+
+
 @pytest.mark.both
 @pytest.mark.parametrize("followed", [False, True])
 def test_a_mirror_that_has_forgotten_a_recovery_writes_nothing(world, followed):

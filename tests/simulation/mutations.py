@@ -131,6 +131,8 @@ MUTATIONS = {
     "put-back revives no copy that was deleted": ('DOUBT, "sender IS NOT NULL"', 'DOUBT, "1 = 0"', "changed_before_the_mirror_read"),
     "a kept version that is newer than ours is not taken for its ancestor": (" if (row.written_at_millis or 0) <= (ours.modified_at_millis or 0)]", "]", "older_write_that_one_restore"),
     "a restore is not taken for drift": ("await self._require_history(witness or reading.witness)", "pass", "verify_meets_first"),
+    "a client's end is not taken for ours": ("self._as_it_is(current)._replace(digest=None)", "self._as_it_is(current)", "own_end_is_not_taken"),
+    "the delete of a hidden derived record stands": (' or family.standing_end.cause == "lost_delete")', ")", "already_hidden_is_put_back"),
     "a delete that only a reconcile saw is remembered": ("for key in unmarked + marked}", "for key in unmarked}", "only_a_reconcile_saw"),
     "put-back creates nothing that has expired": ("if has_expired and not row.sender:", "if False:", "never_overwrites_revives"),
     "put-back derives only from intact sources": ("if sources is None or not all(self._is_intact(row, source) for source in sources):", "if sources is None or False:", "only_from_sources_with_the_cited_content"),

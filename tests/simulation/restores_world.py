@@ -195,7 +195,7 @@ class RestoresWorld(PutBackWorld):
         rows, original = self.disk.rows, self._writes[name].record_id
         linked = {key for (key,) in rows("SELECT record_id FROM witness_copies WHERE origin = ?", original)}
         copies = {key for key, it in self._names.items() if it == name}
-        if rows("SELECT 1 FROM witness_displaced WHERE record_id = ?", original):
+        if rows("SELECT 1 FROM witness_displaced WHERE record_id = ? AND action = 'removed'", original):
             copies = {it.record_id for it in self._writes[1:] if it.name == name and it.kind in ("update", "expire")}
         return "our restore" in self.happened and bool(copies - linked - {original})
 

@@ -110,7 +110,8 @@ class Planner:
         """Chooses the write that deletes, rejects or expires a record again."""
         scope, record = self._client.scope, current.record
         if current.is_deleted or not (record or row.cause == "lost_delete"):
-            return self._as_it_is(current)
+            # A client may have ended it. With its digest, that write would later be taken for ours.
+            return self._as_it_is(current)._replace(digest=None)
         if not self._is_untouched(row, family, current):
             return "changed"
         target = await self._target(row, current)
