@@ -227,7 +227,8 @@ def test_a_verify_does_not_wait_for_ever_for_a_position_that_a_restore_took_away
     assert world.mirror() == world.source.visible() or world.state() == ("halted", "history_incompatible")
 
 
-def test_a_restore_that_the_verify_meets_first_halts_as_a_restore_and_not_as_drift(world):
+@pytest.mark.parametrize("loses_the_load", [False, True])
+def test_a_restore_that_the_verify_meets_first_halts_as_a_restore_and_not_as_drift(world, loses_the_load):
     world.source.activate()
     backup, gate = world.qilbee.backup(), Gate()
     world.source.write(5, "creates")
@@ -235,6 +236,10 @@ def test_a_restore_that_the_verify_meets_first_halts_as_a_restore_and_not_as_dri
     world.faults.add("/query", skip=1, before=gate)
     daemon = world.start()
     gate.until_reached()
+    if not loses_the_load:
+        backup = world.qilbee.backup()
+        world.source.write(5, "creates")
+        world.until_in_step()
     until_polled(world, 4)
     world.qilbee.restore(backup)
     gate.open()
