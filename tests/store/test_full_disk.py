@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 
+from consumer.store.sqlite.locks import WRITING, Locks
 from tests.engine.support import following, loaded, until_idle
 from tests.store.test_erasure import WAIT_FOR_NO_READER
 from tests.store.test_files import limit_files_to
@@ -84,11 +85,19 @@ def test_a_halt_is_stored_after_writes_have_used_up_the_disk(world, disk, reader
 
 
 @contextlib.contextmanager
-def another_program_filling(disk):
-    def keep_filling():
-        while not done.wait(0.02):
-            fill(disk)
+def another_program_filling(world, disk):
+    """Takes whatever space each write of the worker leaves.
 
+    It never fills during a write. That would cost the worker a slice of its ballast by chance, and it has only a few.
+    """
+
+    def keep_filling():
+        while not done.wait(0.005):
+            if locks.try_lock(WRITING):
+                fill(disk)
+                locks.unlock(WRITING)
+
+    locks = Locks(world.destination.path, world.destination.path.stat())
     done = threading.Event()
     (thread := threading.Thread(target=keep_filling)).start()
     try:
@@ -100,11 +109,30 @@ def another_program_filling(disk):
 
 def test_a_halt_is_stored_while_another_program_keeps_taking_the_free_space(world, disk):
     backup = with_a_record_to_lose(world)
-    fill(disk)  # The WAL is empty now, so it has no room of its own.
-    world.restore(backup)
-    with another_program_filling(disk):
-        world.once(code=3)
-        refused(world, 3, "halted")
+    with contextlib.closing(sqlite3.connect(f"file:{world.destination.path}?mode=ro", uri=True)) as application:
+        application.execute("PRAGMA schema_version")  # While it has the mirror open, the -shm file keeps its space.
+        fill(disk)  # The WAL is empty now, so it has no room of its own.
+        world.restore(backup)
+        with another_program_filling(world, disk):
+            world.once(code=3)
+            refused(world, 3, "halted")
+
+
+def test_a_mirror_that_cannot_be_opened_on_a_full_disk_serves_nothing_and_halts_once_there_is_room(world, disk):
+    world.restore(with_a_record_to_lose(world))
+    # SQLite empties this file for the first connection, and another program may take the space before it grows again.
+    (disk / "mirror.db-shm").write_bytes(b"")
+    fill(disk)
+    daemon = world.start()
+    eventually(lambda: "free space" in daemon.err)
+    for command in (["status"], ["search", "cache", "lost"]):
+        assert "free space" in world.run(*command, code=1).err
+    with pytest.raises(sqlite3.OperationalError, match="disk I/O error"):
+        world.rows("SELECT record FROM memories")
+    enlarge(disk)
+    eventually(lambda: "history_incompatible" in daemon.err)
+    world.until_state("halted", "history_incompatible")
+    refused(world, 3, "halted")
 
 
 def test_an_erasure_does_not_begin_without_room(world, disk):
