@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -13,7 +14,6 @@ from consumer.net.network import Network
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb import DESCRIPTOR
 from consumer.sources.qilbeedb.api import ROUTES
-from consumer.sources.qilbeedb.client import Client
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.setup import TO_ACTIVATE, TO_FOLLOW, lacking
 from consumer.sources.qilbeedb.source import Qilbee
@@ -23,43 +23,6 @@ from consumer.text import timestamp
 
 if TYPE_CHECKING:
     from consumer.doctor import Results
-
-
-class Audit:
-    """Walks the journal from its baseline to its tip, while the server checks the links of each page."""
-
-    def __init__(self, client: Client, on_page: Callable[[float | None], None]) -> None:
-        self._client, self._on_page = client, on_page
-        self._baseline: Cursor | None = None
-        self._reached: Cursor | None = None
-        self._tip: Cursor | None = None
-        self.links = 0
-
-    async def run(self) -> dict[str, Any]:
-        """Walks to the tip, or to the first broken link. After an error, another call continues from the last page."""
-        try:
-            while self._tip is None or self._reached != self._tip:
-                self._take(await self._client.audit(self._reached, self._tip))
-        except Diverged:
-            raise ConsumerError("The server's history changed during the audit. Run it again.") from None
-        except Retryable as error:
-            if error.halt_as != Reason.STORAGE_INCONSISTENCY:
-                raise
-        ends = {"checked_after": self._baseline, "checked_through": self._reached, "tip": self._tip}
-        intact = self._tip is not None and self._reached == self._tip
-        return {"intact": intact, "links_checked": self.links} | {k: v and v.sequence for k, v in ends.items()}
-
-    def _take(self, page: AuditPage) -> None:
-        """Checks that a page continues the walk, and counts its links."""
-        start, end, tip = page.checked_after, page.checked_through, page.high_watermark
-        if not (page.active and start and end and tip):
-            raise Waiting("The server has no journal for this scope yet.")
-        require(self._reached in (None, start) and self._tip in (None, tip), "an audit answers for another range")
-        require(page.links_checked == end.sequence - start.sequence, "an audit miscounts its links")
-        require(end == tip or start.sequence < end.sequence < tip.sequence, "an audit does not advance to its tip")
-        self._baseline, self._reached, self._tip = self._baseline or start, end, tip
-        self.links += page.links_checked
-        self._on_page(self.links / max(1, tip.sequence - self._baseline.sequence))
 
 
 async def activate(settings: QilbeeStream, network: Network, key: Key | None) -> tuple[int, bool]:
@@ -74,12 +37,37 @@ async def activate(settings: QilbeeStream, network: Network, key: Key | None) ->
 async def audit(
     settings: QilbeeStream, network: Network, on_progress: Callable[[float | None], None]
 ) -> dict[str, Any]:
-    """Has the server check every link of the scope's journal, and returns the command's JSON."""
+    """Has the server check the journal's links, up to its tip or the first broken one. Returns the command's JSON."""
     source = DESCRIPTOR.open(settings, network)
-    walk = Audit(source.client, on_progress)
-    backoff = Backoff(network.runtime.random, lambda: walk.links)
-    await retry(source.identify, backoff)
-    return await retry(walk.run, backoff)
+    await retry(source.identify, Backoff(network.runtime.random))
+    baseline = reached = tip = None
+    links = 0
+    try:
+        while tip is None or reached != tip:
+            page = await retry(partial(source.client.audit, reached, tip), Backoff(network.runtime.random))
+            start, reached, tip = audited_range(page, reached, tip)
+            baseline = baseline or start
+            links += page.links_checked
+            on_progress(links / max(1, tip.sequence - baseline.sequence))
+    except Diverged:
+        raise ConsumerError("The server's history changed during the audit. Run it again.") from None
+    except Retryable as error:
+        if error.halt_as != Reason.STORAGE_INCONSISTENCY:  # The server reports a broken link with that error.
+            raise
+    ends = {"checked_after": baseline, "checked_through": reached, "tip": tip}
+    intact = tip is not None and reached == tip
+    return {"intact": intact, "links_checked": links} | {name: it and it.sequence for name, it in ends.items()}
+
+
+def audited_range(page: AuditPage, after: Cursor | None, through: Cursor | None) -> tuple[Cursor, Cursor, Cursor]:
+    """Checks that a page of an audit is the one that we asked for, and returns its start, its end and the tip."""
+    start, end, tip = page.checked_after, page.checked_through, page.high_watermark
+    if not (page.active and start and end and tip):
+        raise Waiting("The server has no journal for this scope yet.")
+    require(after in (None, start) and through in (None, tip), "an audit answers for another range")
+    require(page.links_checked == end.sequence - start.sequence, "an audit miscounts its links")
+    require(end == tip or start.sequence < end.sequence < tip.sequence, "an audit does not advance to its tip")
+    return start, end, tip
 
 
 T = TypeVar("T")
