@@ -18,7 +18,7 @@ from consumer.sources import Freshness
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import Client, CursorRefused, gaps_of
 from consumer.sources.steamcall.settings import SteamCallStream
-from consumer.sources.steamcall.sse import COMMENT, CheckpointFrame, Parser, interpret
+from consumer.sources.steamcall.sse import COMMENT, Parser, interpret
 from consumer.sources.steamcall.wire import Position, step_of
 
 STEP_EVENTS = (250, 4000)
@@ -202,7 +202,7 @@ class Feed(ports.Feed):
                     found = interpret(last, self._settings.project_id)
                     if isinstance(found, wire.Item):
                         items.append(found)
-                    elif not isinstance(found, CheckpointFrame):
+                    elif isinstance(found, wire.Closing):
                         return found
                     elif opening and found.cursor != buffer.cursor:
                         # It may have joined at the present, as when a proxy drops Last-Event-ID.

@@ -43,68 +43,6 @@ class ListingProgress(Struct, frozen=True):
         return Gap(kind, self.updated_since, self.checkpoint.as_of)
 
 
-class Handover:
-    """Lists the refreshes page by page, and starts over if the server refuses a cursor.
-
-    Its time limit and its count of refusals survive retries, but not a restart.
-    """
-
-    def __init__(self, settings: SteamCallStream, client: Client) -> None:
-        self._settings, self._client = settings, client
-        self._refusals = 0
-        self._deadline: float | None = None
-
-    async def pages(self, resume: str | None) -> AsyncIterator[ScanPage]:
-        if resume:
-            progress = msgspec.json.decode(resume, type=ListingProgress)
-        else:
-            progress = await self._begin()
-            yield progress.scan_page([], [])
-        while True:
-            try:
-                if progress.listed:
-                    gaps = await checked_gaps(self._client, progress.checkpoint.cursor)
-                    break
-                progress, page = await self._list(progress)
-            except CursorRefused as refused:
-                self._count_refusal(refused)
-                lost, progress = progress.checkpoint, await self._begin()
-                page = progress.scan_page([], [Gap("handover_repeated", lost.as_of, progress.checkpoint.as_of)])
-            yield page
-        self._refusals, self._deadline = 0, None
-        yield ScanPage(Position.at_checkpoint(progress.checkpoint).witness, None, gaps=gaps)
-
-    async def _begin(self) -> ListingProgress:
-        """Starts a listing by taking a checkpoint.
-
-        A checkpoint taken after the listing would skip whatever was committed in between.
-        """
-        checkpoint, self._deadline = await self._client.checkpoint(), None
-        # The start is by the server's clock, and far enough inside the seven days to stay valid until the last page.
-        reach = wire.LISTING_REACH_SECONDS - self._settings.listing_seconds - REACH_SLACK_SECONDS
-        return ListingProgress(checkpoint, timestamp(wire.millis(checkpoint.as_of) - int(reach * 1000)))
-
-    async def _list(self, progress: ListingProgress) -> tuple[ListingProgress, ScanPage]:
-        """Lists one page. If the listing is incomplete or has reached its limits, the page records a gap."""
-        self._deadline = self._deadline or monotonic() + self._settings.listing_seconds
-        listing = await self._client.listing(progress.updated_since, progress.page)
-        following, pages, gaps = listing.next_cursor, progress.pages + 1, []
-        if listing.notice or not listing.complete:
-            gaps.append(progress.gap(notice_text(listing.notice or "history_unavailable")))
-        spent = pages >= self._settings.listing_pages or monotonic() > self._deadline or following == progress.page
-        if following and spent:
-            gaps.append(progress.gap("listing_cut_short"))
-        progress = replace(progress, page=following, pages=pages, listed=spent or not following)
-        by_id = {refresh.refresh_id: refresh for refresh in listing.items}
-        return progress, progress.scan_page([as_record(by_id[key]) for key in sorted(by_id)], gaps)
-
-    def _count_refusal(self, refused: CursorRefused) -> None:
-        self._refusals += 1
-        if self._refusals >= ATTEMPTS_MAX:
-            self._refusals = 0
-            raise Halt(refused.reason, f"{refused.message} The handover has failed {ATTEMPTS_MAX} times.") from None
-
-
 class SteamCall(Source, Verifiable):
     kind = "steamcall"
     scan_needs_verify = False  # A restore invalidates every cursor, and a handover checks its own at the end.
@@ -114,7 +52,9 @@ class SteamCall(Source, Verifiable):
         self.server, self.binding = endpoint.origin, settings.binding
         self.client = Client(settings, endpoint, key, network)
         self.settings, self.key, self._runtime = settings, key, network.runtime
-        self._handover = Handover(settings, self.client)
+        # A listing's count of refused cursors and its time limit survive retries, but not a restart.
+        self._refusals = 0
+        self._deadline: float | None = None
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
         await off_loop(self._runtime, self.key.refresh, self.key.folder)
@@ -135,8 +75,26 @@ class SteamCall(Source, Verifiable):
         await asyncio.sleep(1)  # The time may have been cut to whole seconds, so wait for the next second.
         return millis + 1000
 
-    def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
-        return self._handover.pages(resume)
+    async def scan(self, resume: str | None) -> AsyncIterator[ScanPage]:
+        """Lists the refreshes page by page, and starts over if the server refuses a cursor."""
+        if resume:
+            progress = msgspec.json.decode(resume, type=ListingProgress)
+        else:
+            progress = await self._begin_listing()
+            yield progress.scan_page([], [])
+        while True:
+            try:
+                if progress.listed:
+                    gaps = await checked_gaps(self.client, progress.checkpoint.cursor)
+                    break
+                progress, page = await self._list_page(progress)
+            except CursorRefused as refused:
+                self._count_refusal(refused)
+                lost, progress = progress.checkpoint, await self._begin_listing()
+                page = progress.scan_page([], [Gap("handover_repeated", lost.as_of, progress.checkpoint.as_of)])
+            yield page
+        self._refusals, self._deadline = 0, None
+        yield ScanPage(Position.at_checkpoint(progress.checkpoint).witness, None, gaps=gaps)
 
     async def read(self, ids: Sequence[str]) -> Reading:
         """Reads these refreshes.
@@ -184,3 +142,33 @@ class SteamCall(Source, Verifiable):
             return {"witness": None, "witness_status": "not_provided"}
         status = "compatible" if await self.holds(point.witness) else "recovery_required"
         return {"witness": {"applied": Position.of(point.witness).cursor}, "witness_status": status}
+
+    async def _begin_listing(self) -> ListingProgress:
+        """Starts a listing by taking a checkpoint.
+
+        A checkpoint taken after the listing would skip whatever was committed in between.
+        """
+        checkpoint, self._deadline = await self.client.checkpoint(), None
+        # The start is by the server's clock, and far enough inside the seven days to stay valid until the last page.
+        reach = wire.LISTING_REACH_SECONDS - self.settings.listing_seconds - REACH_SLACK_SECONDS
+        return ListingProgress(checkpoint, timestamp(wire.millis(checkpoint.as_of) - int(reach * 1000)))
+
+    async def _list_page(self, progress: ListingProgress) -> tuple[ListingProgress, ScanPage]:
+        """Lists one page. If the listing is incomplete or has reached its limits, the page records a gap."""
+        self._deadline = self._deadline or monotonic() + self.settings.listing_seconds
+        listing = await self.client.listing(progress.updated_since, progress.page)
+        following, pages, gaps = listing.next_cursor, progress.pages + 1, []
+        if listing.notice or not listing.complete:
+            gaps.append(progress.gap(notice_text(listing.notice or "history_unavailable")))
+        spent = pages >= self.settings.listing_pages or monotonic() > self._deadline or following == progress.page
+        if following and spent:
+            gaps.append(progress.gap("listing_cut_short"))
+        progress = replace(progress, page=following, pages=pages, listed=spent or not following)
+        by_id = {refresh.refresh_id: refresh for refresh in listing.items}
+        return progress, progress.scan_page([as_record(by_id[key]) for key in sorted(by_id)], gaps)
+
+    def _count_refusal(self, refused: CursorRefused) -> None:
+        self._refusals += 1
+        if self._refusals >= ATTEMPTS_MAX:
+            self._refusals = 0
+            raise Halt(refused.reason, f"{refused.message} The handover has failed {ATTEMPTS_MAX} times.") from None

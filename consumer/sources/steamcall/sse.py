@@ -5,7 +5,6 @@ import codecs
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -109,11 +108,7 @@ SHAPES: dict[str, type[Data]] = {
 is_cursor = re.compile(wire.CURSOR).match
 
 
-class CheckpointFrame(NamedTuple):
-    cursor: str
-
-
-def interpret(frame: Frame, project_id: str) -> wire.Item | CheckpointFrame | wire.Closing:
+def interpret(frame: Frame, project_id: str) -> wire.Item | wire.Checkpoint | wire.Closing:
     """Decodes and checks a frame.
 
     Raises for one that halts or blocks the stream, or that the contract does not allow.
@@ -129,7 +124,7 @@ def interpret(frame: Frame, project_id: str) -> wire.Item | CheckpointFrame | wi
         if len(ids) != 1 or not is_cursor(ids[0]):
             raise bad_frame(f"a frame {name} does not have exactly one cursor as its id")
         if isinstance(data, wire.CheckpointTime):
-            return CheckpointFrame(ids[0])
+            return wire.Checkpoint(data.as_of, ids[0])
         if data.type != name:
             raise bad_frame(f"a frame {name} holds an event of another type")
         if data.project_id != project_id:
