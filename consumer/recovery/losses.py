@@ -49,18 +49,14 @@ class LossFinder:
     """Tells a loss from a later change by QilbeeDB's feed. It outlasts retries, so that the feed is read only once."""
 
     def __init__(self, stream: Stream, source: Qilbee, lost: ResumePoint, installs_revived: bool) -> None:
-        self._stream, self._source, self._lost, self._installs_revived = stream, source, lost, installs_revived
-        self._history: SurvivingHistory | None = None
+        self._stream, self._source, self._installs_revived = stream, source, installs_revived
+        scan = stream.progress.scan
+        stored = msgspec.json.decode(scan.fork, type=Fork) if scan and scan.fork else None
+        self.history = SurvivingHistory(source.client, lost, stored)
         self._suspects: list[str] | None = None  # the removed records that a restore may have brought back
         self._expired: dict[str, int] = {}  # the rows that are still stored, each with the expiry that has passed
         self._revived: set[str] = set()
         self._skew_millis = self._checked = 0
-
-    @property
-    def history(self) -> SurvivingHistory:
-        if self._history is None:
-            raise RuntimeError("The fork has not been looked for yet.")
-        return self._history
 
     @property
     def fork(self) -> str:
@@ -69,20 +65,19 @@ class LossFinder:
 
     async def prepare(self) -> None:
         """Finds the fork, reads the surviving feed, and picks the removals to look at. It changes nothing."""
-        stream, scan = self._stream, self._stream.progress.scan
-        if self._history is None:
+        stream = self._stream
+        if not self.history.begun:
             trail = await stream.destination.read(partial(streams.trail, stream_id=stream.id))
             asked_at = monotonic()
             self._skew_millis = await self._source.now_millis() - int(asked_at * 1000)
-            stored = msgspec.json.decode(scan.fork, type=Fork) if scan and scan.fork else None
-            self._history = SurvivingHistory(self._source.client, self._lost, [it for _, it in trail], stored)
+            await self.history.begin([witness for _, witness in trail])
 
         async def look(ids: Collection[str]) -> Mapping[str, RowOrigin]:
             stream.advances += 1
             return await stream.records(partial(origins, ids))
 
         any_kept = await stream.destination.read(partial(kept.any_stored, stream_id=stream.id))
-        await self._history.find_fork(look, any_kept=any_kept)
+        await self.history.find_fork(look, any_kept=any_kept)
         await self._read_through(None)
         if self._suspects is None:
             self._suspects = await self._find_suspects()

@@ -7,7 +7,7 @@ server's clock never makes a write safe to overwrite, because a restore may have
 import contextlib
 import json
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -372,19 +372,36 @@ class SurvivingHistory:
     fork: Fork
     events: Events
 
-    def __init__(self, client: Client, lost: ResumePoint, trail: Sequence[Witness], stored: Fork | None) -> None:
+    def __init__(self, client: Client, lost: ResumePoint, stored: Fork | None) -> None:
         self._client, self._lost, self._stored = client, Position.of(lost.require_witness()), stored
         self._receipt = from_receipt(lost.receipt)
-        self._cursors = [Position.of(witness).applied for witness in trail] + [self._lost.applied]
         self._searching: Cursor | None = None  # the tip, while the fork is being narrowed
-        self._begun = False
+        self.begun = False
+
+    async def begin(self, trail: Sequence[Witness]) -> None:
+        """Makes a first estimate of the fork, from the latest witness of `trail` that the server still holds."""
+        stored, applied, horizon = self._stored, self._lost.applied, self._lost.horizon
+        seen, _ = await self._client.diagnose(horizon)
+        tip = tip_of(seen)
+        if stored and await holds(self._client, stored.shared):
+            fork = stored
+        elif seen.witness_status == "compatible":
+            fork = Fork(applied, False, horizon, horizon.sequence + 1, applied.sequence, restored=False)
+        else:
+            cursors = [Position.of(witness).applied for witness in trail] + [applied]
+            count = await count_surviving(self._client, cursors)
+            start = cursors[count - 1] if count else seen.baseline or tip
+            gone = [*cursors[count:], horizon, *([stored.shared] if stored else [])]
+            parted = min(cursor.sequence for cursor in gone)
+            anew = start.journal_id != applied.journal_id
+            fork = Fork(start, not count, start, parted, applied.sequence, restored=True, anew=anew)
+            self._searching = tip
+        self.fork, self.events, self.begun = fork, Events(self._client, fork.start), True
 
     async def find_fork(self, origins: OriginLookup, *, any_kept: bool) -> None:
-        """Sets `fork`. Call it before the mirror changes, because the mirror's rows show where the fork is."""
-        if not self._begun:
-            await self._begin()
+        """Narrows `fork`. Call it before the mirror changes, because the mirror's rows show where the fork is."""
         while self._searching and self.events.end.sequence + 1 < self.fork.parted:
-            if not await self._narrow(self._searching, origins):
+            if not await self.events.read(self._searching, partial(self._narrow, origins)):
                 break
         self._searching = None
         if self.fork is not self._stored and (self.fork.restored or any_kept):
@@ -409,40 +426,17 @@ class SurvivingHistory:
             return False
         return is_lost(known, self.events.at_revision(record_id, known.revision), self.fork)
 
-    async def _begin(self) -> None:
-        """Makes a first estimate of the fork, from the latest stored witness that the server still holds."""
-        stored, applied, horizon = self._stored, self._lost.applied, self._lost.horizon
-        seen, _ = await self._client.diagnose(horizon)
-        tip = tip_of(seen)
-        if stored and await holds(self._client, stored.shared):
-            fork = stored
-        elif seen.witness_status == "compatible":
-            fork = Fork(applied, False, horizon, horizon.sequence + 1, applied.sequence, restored=False)
-        else:
-            count = await count_surviving(self._client, self._cursors)
-            start = self._cursors[count - 1] if count else seen.baseline or tip
-            gone = [*self._cursors[count:], horizon, *([stored.shared] if stored else [])]
-            parted = min(cursor.sequence for cursor in gone)
-            anew = start.journal_id != applied.journal_id
-            fork = Fork(start, not count, start, parted, applied.sequence, restored=True, anew=anew)
-            self._searching = tip
-        self.fork, self.events, self._begun = fork, Events(self._client, fork.start), True
-
-    async def _narrow(self, tip: Cursor, origins: OriginLookup) -> bool:
-        """Compares one more page with the events that the mirror remembers. Returns False at the tip."""
-
-        async def compare(entries: list[FeedEntry]) -> None:
-            entries = await self._past_the_load(entries, origins)
-            ours = await origins({entry.change.record_id for entry in entries}) if entries else {}
-            for entry in entries:
-                if entry.cursor.sequence >= self.fork.parted:
-                    return
-                shared = is_shared(entry, ours.get(entry.change.record_id), self.fork)
-                if shared is not None:
-                    moved = {"shared": entry.cursor} if shared else {"parted": entry.cursor.sequence}
-                    self.fork = replace(self.fork, **moved)
-
-        return await self.events.read(tip, compare)
+    async def _narrow(self, origins: OriginLookup, entries: list[FeedEntry]) -> None:
+        """Moves the bounds of the fork, by comparing one page with the events that the mirror remembers."""
+        entries = await self._past_the_load(entries, origins)
+        ours = await origins({entry.change.record_id for entry in entries}) if entries else {}
+        for entry in entries:
+            if entry.cursor.sequence >= self.fork.parted:
+                return
+            shared = is_shared(entry, ours.get(entry.change.record_id), self.fork)
+            if shared is not None:
+                moved = {"shared": entry.cursor} if shared else {"parted": entry.cursor.sequence}
+                self.fork = replace(self.fork, **moved)
 
     async def _past_the_load(self, entries: list[FeedEntry], origins: OriginLookup) -> list[FeedEntry]:
         """Skips the entries up to the last creation, if the mirror loaded that record.
