@@ -15,6 +15,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -205,10 +206,11 @@ class RedisSink:
             raise Retryable(f"{self._label} holds another position than the one that this write follows.")
 
     def sweep(self, stream: str, epoch: int) -> None:
-        """Also removes keys that are named like records and have no entry, since the index may have been lost."""
-        for ids in self._indexed_ids(stream):
-            self._run(SWEEP, stream, ids, epoch=epoch)
-        for ids in self._stored_ids(stream, UUID):
+        """Removes the records of earlier epochs.
+
+        It also removes keys that are named like records and have no entry, since the index may have been lost.
+        """
+        for ids in chain(self._indexed_ids(stream, except_epoch=epoch), self._stored_ids(stream, UUID)):
             self._run(SWEEP, stream, ids, epoch=epoch)
 
     def eviction(self, stream: str) -> Eviction | None:
@@ -310,24 +312,27 @@ class RedisSink:
         with self._explained():
             return self._client.eval(HEAD + script, len(keys), *keys, packed)
 
-    def _indexed_ids(self, stream: str) -> Iterator[list[str]]:
-        for fields in self._pages(partial(self._client.hscan, self._index(stream))):
+    def _indexed_ids(self, stream: str, except_epoch: int | None = None) -> Iterator[list[str]]:
+        """Yields the ids in the index, a page at a time, without those that were last written in `except_epoch`."""
+        left_out = str(except_epoch).encode()
+        for page in self._pages(partial(self._client.hscan, self._index(stream))):
+            fields = (it.decode(errors="replace") for it, entry in page.items() if entry.partition(b" ")[0] != left_out)
             yield [it for it in fields if it not in (POSITION, OWNER, CHECKED)]
 
     def _stored_ids(self, stream: str, pattern: str) -> Iterator[list[str]]:
         start = f"{self._prefix}:{stream}:"
         match = re.sub(r"[][*?\\]", r"\\\g<0>", start) + pattern
         for keys in self._pages(partial(self._client.scan, match=match, _type="string")):
-            yield [key.removeprefix(start) for key in keys]
+            yield [key.decode(errors="replace").removeprefix(start) for key in keys]
 
-    def _pages(self, scan: Any) -> Iterator[list[str]]:
-        """Yields the names that a SCAN or an HSCAN finds, a page at a time."""
+    def _pages(self, scan: Any) -> Iterator[Any]:
+        """Yields the pages of a SCAN or an HSCAN."""
         cursor = None
         while cursor != 0:
             with self._explained():
                 cursor, page = scan(cursor or 0, count=KEYS_AT_ONCE)
             if page:
-                yield [name.decode(errors="replace") for name in page]
+                yield page
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
