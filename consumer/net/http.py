@@ -65,8 +65,25 @@ KEEP_ALIVE_SECONDS = 60
 
 @functools.lru_cache(256)
 def tls_context(files: TlsFiles) -> ssl.SSLContext:
-    context = files.trusting() if files.ca_file else httpx.create_ssl_context(trust_env=False)
-    files.present(context)
+    """Returns a context that trusts `ca_file`, or else the usual authorities, and presents any client certificate."""
+    if files.ca_file:
+        try:
+            context = ssl.create_default_context(cafile=files.ca_file)
+        except OSError as error:
+            raise Misconfigured(
+                f"Cannot use ca_file {files.ca_file}: {error}. Name a file of PEM certificates."
+            ) from None
+    else:
+        context = httpx.create_ssl_context(trust_env=False)
+    try:
+        if files.client_cert_file:  # With no password given, OpenSSL would ask the terminal for one.
+            context.load_cert_chain(files.client_cert_file, files.client_key_file, password="")
+    except OSError:
+        raise Misconfigured(
+            f"Cannot use client_cert_file {files.client_cert_file} with the key in "
+            f"{files.client_key_file or 'the same file'}. Both must be PEM, the key must be the certificate's own, "
+            "and it must have no passphrase."
+        ) from None
     return context
 
 
@@ -188,8 +205,7 @@ class HttpConnection:
 
     def _headers(self, request: Request) -> list[tuple[str, str]]:
         """Returns the headers to send. Ours replace any extra header of the same name from the config."""
-        pairs = [*self._endpoint.headers, ("User-Agent", "witness-consumer")]
-        pairs += request.headers.items()
+        pairs = [*self._endpoint.headers, ("User-Agent", "witness-consumer"), *request.headers.items()]
         if request.body is not None:
             pairs.append(("Content-Length", str(len(request.body))))
         return list({name.lower(): (name, value) for name, value in pairs}.values())

@@ -130,18 +130,23 @@ class Exchange:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, body_bytes_max: int) -> None:
         self._reader, self._writer, self._body_bytes_max = reader, writer, body_bytes_max
-        self._parser, self._method = h11.Connection(h11.SERVER, HEAD_BYTES_MAX), ""
+        # A head that is still incomplete at HEAD_BYTES_MAX is too long.
+        self._parser, self._method = h11.Connection(h11.SERVER, max_incomplete_event_size=HEAD_BYTES_MAX - 1), ""
 
     async def receive(self) -> Incoming:
         """Reads the whole request under one deadline, so that a peer cannot stay for ever by sending it slowly."""
         try:
             async with asyncio.timeout(PEER_SECONDS):
-                head = await self._head()
+                head = await self._next_event()
+                if not isinstance(head, h11.Request):
+                    raise ConnectionAbortedError
                 self._method, (path, _, query) = head.method.decode(), head.target.decode().partition("?")
                 headers = [(name.decode(), value.decode("latin-1")) for name, value in head.headers]
                 self._check_size(int(dict(headers).get("content-length", 0)))
                 return Incoming(self._method, path, headers, await self._body(), query)
-        except h11.RemoteProtocolError:
+        except h11.RemoteProtocolError as error:
+            if error.error_status_hint == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE:
+                raise BadRequest(431, f"The request's line and headers are over {HEAD_BYTES_MAX:,} bytes.") from None
             raise BadRequest(400, "That is not a well-formed HTTP/1 request.") from None
         except TimeoutError:
             raise BadRequest(408, f"The request did not arrive within {PEER_SECONDS} s.") from None
@@ -160,27 +165,20 @@ class Exchange:
             while await self._reader.read(HEAD_BYTES_MAX):
                 pass
 
-    async def _head(self) -> h11.Request:
-        room = HEAD_BYTES_MAX
-        while not isinstance(event := self._parser.next_event(), h11.Request):
-            if event is not h11.NEED_DATA:
-                raise ConnectionAbortedError
-            if not room:
-                raise BadRequest(431, f"The request's line and headers are over {HEAD_BYTES_MAX:,} bytes.")
-            self._parser.receive_data(data := await self._reader.read(room))
-            room -= len(data)
+    async def _next_event(self) -> object:
+        """Returns the next part of the request. It never gives h11 more than the limit, so that the limit is exact."""
+        while (event := self._parser.next_event()) is h11.NEED_DATA:
+            unparsed, _ = self._parser.trailing_data
+            self._parser.receive_data(await self._reader.read(HEAD_BYTES_MAX - len(unparsed)))
         return event
 
     async def _body(self) -> bytes:
         if self._parser.they_are_waiting_for_100_continue:
             self._writer.write(self._parser.send(h11.InformationalResponse(status_code=100, headers=[])))
         body = bytearray()
-        while not isinstance(event := self._parser.next_event(), h11.EndOfMessage):
-            if isinstance(event, h11.Data):
-                body += event.data
-                self._check_size(len(body))
-            else:
-                self._parser.receive_data(await self._reader.read(HEAD_BYTES_MAX))
+        while isinstance(event := await self._next_event(), h11.Data):
+            body += event.data
+            self._check_size(len(body))
         return bytes(body)
 
     def _check_size(self, body_bytes: int) -> None:

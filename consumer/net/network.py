@@ -7,11 +7,10 @@ import ipaddress
 import itertools
 import logging
 import re
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
@@ -20,7 +19,7 @@ import msgspec
 from consumer.base.files import read_text
 from consumer.base.logs import log
 from consumer.base.runtime import Executor, Runtime, delay, monotonic
-from consumer.errors import Misconfigured, Retryable
+from consumer.errors import Retryable
 
 PEM_BYTES_MAX = 8 * 2**20
 
@@ -37,27 +36,6 @@ class TlsFiles(NamedTuple):
         named = dict(zip(cls._fields, paths, strict=False))
         texts = [read_text(path, f"PEM {setting}", PEM_BYTES_MAX) for setting, path in named.items() if path]
         return cls(**named, digest=hashlib.sha256(repr(texts).encode()).hexdigest())
-
-    def trusting(self) -> ssl.SSLContext:
-        """Returns a TLS context that trusts the authorities in `ca_file`."""
-        try:
-            return ssl.create_default_context(cafile=self.ca_file)
-        except OSError as error:
-            raise Misconfigured(
-                f"Cannot use ca_file {self.ca_file}: {error}. Name a file of PEM certificates."
-            ) from None
-
-    def present(self, context: ssl.SSLContext) -> None:
-        """Adds the client certificate to the context, if there is one."""
-        try:
-            if self.client_cert_file:  # with no password given, OpenSSL would ask the terminal for one
-                context.load_cert_chain(self.client_cert_file, self.client_key_file, password="")
-        except OSError:
-            raise Misconfigured(
-                f"Cannot use client_cert_file {self.client_cert_file} with the key in "
-                f"{self.client_key_file or 'the same file'}. Both must be PEM, the key must be the certificate's own, "
-                "and it must have no passphrase."
-            ) from None
 
 
 T = TypeVar("T")
@@ -177,8 +155,7 @@ class Network:
         """Returns the object that all streams share under this key, and calls `make` if there is none yet."""
         if key not in self._shared:
             self._shared[key] = make()
-        made: T = self._shared[key]
-        return made
+        return cast(T, self._shared[key])
 
     def pool(self, endpoint: Endpoint, purpose: str, width: int) -> "Pool":
         """Returns the pool for this endpoint and purpose.
