@@ -8,13 +8,17 @@ repeated exactly for as long as its records stay unchanged.
 """
 
 import asyncio
+from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from consumer import registry
 from consumer.base.runtime import RETRY_AFTER_SECONDS_MAX
+from consumer.config import SinkSettings, WebhookSettings
 from consumer.errors import Retryable
 from consumer.reasons import Reason
 from consumer.store import log, streams
@@ -29,13 +33,6 @@ POSITION_LIMIT = 2**53 - 2**40  # A target's sequence must be lower, so that our
 Route = tuple[str, str]  # The name of a stream and the name of a target.
 
 
-class Changes(NamedTuple):
-    """A range of the log. `texts` has the JSON of each put among the `entries`, in order."""
-
-    entries: Sequence[Entry]
-    texts: Sequence[str]
-
-
 class Message(NamedTuple):
     """Carries records or a `stream.reconciled` notice.
 
@@ -46,25 +43,23 @@ class Message(NamedTuple):
     previous: int | None
     sequence: int
     end: CursorPosition
-    changes: Changes | None
-    notice: Mapping[str, Any] = {}
-    dropping: bool = False  # Whether the stream is being dropped everywhere.
+    entries: Sequence[Entry]  # A range of the log, which is empty in a notice.
+    texts: Sequence[str]  # The JSON of each put among the entries, in order.
+    notice: Mapping[str, Any]
+    dropping: bool  # Whether the stream is being dropped everywhere.
 
 
 class Alert(NamedTuple):
     """A `stream.halted` or `stream.resumed` notice. It has no sequence, and goes ahead of any records."""
 
     stream: str
-    type: str
-    entry_id: int
-    at_millis: int
-    detail: Mapping[str, Any]
+    entry: streams.HistoryEntry
 
 
 class MessageRefused(Retryable):
     """The target will not take this message as it is, but it may take a smaller one."""
 
-    def __init__(self, message: str, answer: str) -> None:
+    def __init__(self, message: str, answer: str = "") -> None:
         super().__init__(message)
         self.answer = answer  # This may echo a record, so it is never logged.
 
@@ -82,19 +77,22 @@ def accepts(stored: int, message: Message) -> bool:
     return stored < message.sequence and message.previous in (None, stored)
 
 
-class Target(Protocol):
-    """What a sender needs of a webhook or a sink."""
+class Target(ABC):
+    """A webhook or a sink, as a sender sees it."""
 
     kind: str  # This is "webhook" or "sink".
-    name: str
-    from_now: bool  # Whether a new cursor starts at the log's end.
-    bytes_max: int  # The most bytes of entries in one message.
-    timeout_seconds: float
     retry_seconds_max: float
-    slots: asyncio.Semaphore  # Limits how many of its streams send at once.
+    from_now = False  # Whether a new cursor starts at the log's end.
 
-    def takes(self, message_type: str) -> bool: ...
+    def __init__(self, name: str, settings: WebhookSettings | SinkSettings, streams_max: int) -> None:
+        """At most `streams_max` of its streams send at once."""
+        self.name, self.settings = name, settings
+        self.slots = asyncio.Semaphore(streams_max)
 
+    def takes(self, message_type: str) -> bool:
+        return self.settings.takes(message_type)
+
+    @abstractmethod
     async def send(self, message: Message | Alert) -> None:
         """Returns once the target has stored it, or raises `Retryable`."""
 
@@ -166,8 +164,7 @@ def plan(
         if planner.messages or planner.state != state:
             return planner.state, planner.messages
     if alerts and not seconds_until_due(state.alert_retry, now_millis):
-        first = alerts[0]
-        return state, [Alert(cursor.stream.name, f"stream.{first.kind}", first.id, first.at_millis, first.detail)]
+        return state, [Alert(cursor.stream.name, alerts[0])]
     return state, []
 
 
@@ -232,7 +229,7 @@ class Planner:
             return self._move_on(replace(self._end, full=None))
         repairs = streams.history(self._sql, self._stream.id, full.repair - 1) if full.repair else []
         usual = {"reason": full.reason, "evidence": "", "added": 0, "changed": 0, "removed": 0, "full": True}
-        self._add(replace(self._end, full=None), None, repairs[0].detail if repairs else usual)
+        self._add(replace(self._end, full=None), notice=repairs[0].detail if repairs else usual)
 
     def _announce(self, repair: streams.HistoryEntry | None) -> None:
         """Adds the `stream.reconciled` notice of a repair, if the target takes those."""
@@ -244,7 +241,7 @@ class Planner:
         if not self._target.takes(RECONCILED):
             return self._move_on(end)
         epoch = end.epoch if end.full else max(end.epoch + 1, repair.detail["epoch"])
-        self._add(replace(end, epoch=epoch), None, repair.detail)
+        self._add(replace(end, epoch=epoch), notice=repair.detail)
 
     def _move_on(self, point: CursorPosition) -> None:
         """Moves the cursor with no message. That must wait until every message before it has arrived."""
@@ -253,12 +250,12 @@ class Planner:
 
     def _add_records(self, after: int, through: int) -> bool:
         """Adds messages for the log between two positions. Returns whether they reach `through` or the log's end."""
-        state, stream_id = self.state, self._stream.id
+        state, message_bytes = self.state, self._target.settings.bytes_max
         messages_max = 1 if state.retry.attempts else PLAN_MESSAGES
         count_max = min(PLAN_ENTRIES, (state.entries_max or PLAN_ENTRIES) * messages_max + 1)
-        bytes_max = min(max(PLAN_BYTES, self._target.bytes_max), self._target.bytes_max * messages_max) + 1
+        bytes_max = min(max(PLAN_BYTES, message_bytes), message_bytes * messages_max) + 1
         marks_after = self._end.full.marks_after if self._end.full else 0
-        found, ended = log.entries(self._sql, stream_id, after, count_max, bytes_max, marks_after)
+        found, ended = log.entries(self._sql, self._stream.id, after, count_max, bytes_max, marks_after)
         entries = [entry for entry in found if entry.position <= through]
         ended = ended or len(entries) < len(found)
         if not entries:
@@ -269,37 +266,33 @@ class Planner:
             if count == len(entries) and self.messages and not ended:
                 break  # The next plan will make a fuller message of these.
             part, entries = entries[:count], entries[count:]
-            self._add(replace(self._end, position=part[-1].position), self._changes(part))
+            self._add(replace(self._end, position=part[-1].position), part)
         return ended and not entries
 
-    def _changes(self, entries: Sequence[log.Entry]) -> Changes:
-        """Reads the JSON of the puts. A record that an operator has skipped becomes a removal."""
+    def _contents(self, entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[str]]:
+        """Returns the entries and the JSON of their puts. A record that an operator has skipped becomes a removal."""
         texts, skipped = log.texts(self._sql, self._stream.id, entries), self.state.skipped
         if skipped:
             puts = [it for it in entries if not it.reason]
             texts = [text for it, text in zip(puts, texts, strict=True) if it.record_id not in skipped]
             entries = [it._replace(reason="skipped") if it.record_id in skipped else it for it in entries]
-        return Changes(entries, texts)
+        return entries, texts
 
-    def _next_count(self, entries: Sequence[log.Entry]) -> int:
+    def _next_count(self, entries: Sequence[Entry]) -> int:
         """Returns how many entries go in the next message: as many as fit, but at least one.
 
         If an earlier try is unchanged, it is repeated with the same entries.
         """
-        bytes_left, fitting = self._target.bytes_max, 0
-        for entry in entries[: self.state.entries_max]:
-            bytes_left -= entry.size
-            if bytes_left < 0:
-                break
-            fitting += 1
+        running_bytes = list(accumulate([it.size for it in entries[: self.state.entries_max]]))
+        fitting = bisect_right(running_bytes, self._target.settings.bytes_max)
         sent = self._last_sent()
         if sent and 0 < sent.entries <= fitting and entries[sent.entries - 1].position == sent.end.position:
             return sent.entries
         return max(1, fitting)
 
-    def _add(self, end: CursorPosition, changes: Changes | None, notice: Mapping[str, Any] | None = None) -> None:
+    def _add(self, end: CursorPosition, entries: Sequence[Entry] = (), notice: Mapping[str, Any] = {}) -> None:
         """Adds a message. It keeps its sequence if it repeats an earlier try, and otherwise gets a higher one."""
-        previous, count, sent = self._end.sequence, len(changes.entries) if changes else 0, self._last_sent()
+        previous, count, sent = self._end.sequence, len(entries), self._last_sent()
         if sent and sent == UnconfirmedMessage(previous, replace(end, sequence=sent.end.sequence), count):
             sequence = sent.end.sequence or 0
         else:
@@ -313,8 +306,11 @@ class Planner:
             )
             self.state = replace(self.state, highest=sequence, unconfirmed=unconfirmed[-UNCONFIRMED_MAX:])
         self._end = replace(end, sequence=sequence)
-        shown = {key: value for key, value in (notice or {}).items() if key != "receipt"}
-        self.messages.append(Message(self._stream.name, previous, sequence, self._end, changes, shown, self._dropping))
+        shown = {key: value for key, value in notice.items() if key != "receipt"}
+        entries, texts = self._contents(entries)
+        self.messages.append(
+            Message(self._stream.name, previous, sequence, self._end, entries, texts, shown, self._dropping)
+        )
 
     def _last_sent(self) -> UnconfirmedMessage | None:
         """Returns the latest try at the next message. Repeating any earlier one would make sequences go back."""

@@ -156,7 +156,7 @@ class Sender:
     async def _take_over_if_frozen(self) -> bool:
         """Breaks another process's lock if it has not saved the cursor for longer than any request can take."""
         unsaved_for = self._lock_timer.seconds("cursor", self._cursor.version)
-        if frozen := unsaved_for > self._target.timeout_seconds + SEND_SECONDS_MAX + FROZEN_MARGIN_SECONDS:
+        if frozen := unsaved_for > self._target.settings.timeout_seconds + SEND_SECONDS_MAX + FROZEN_MARGIN_SECONDS:
             self._log(logging.WARNING, "delivery_taken_over", "The sending worker seems frozen.")
             await self._destination.write(partial(cursors.break_lock, cursor=self._cursor))
         return frozen
@@ -244,7 +244,7 @@ class Sender:
         if (state.alert_retry if isinstance(message, Alert) else state.retry).attempts:
             self._log(logging.INFO, f"{self._target.kind}_recovered", "It accepts messages again.")
         if isinstance(message, Alert):
-            self._state = replace(state, alerts=message.entry_id, alert_retry=Retry())
+            self._state = replace(state, alerts=message.entry.id, alert_retry=Retry())
         else:
             raised = state.entries_max and state.entries_max + state.entries_max // 8 + 1
             entries_max = raised if (raised or 0) < PLAN_ENTRIES else None
@@ -253,16 +253,16 @@ class Sender:
     def _failed(self, message: Message | Alert, error: Retryable) -> None:
         """Backs off. A refused message is first halved, until the one record that is refused has been found."""
         state = self._state
-        entries = message.changes.entries if isinstance(message, Message) and message.changes else ()
         if isinstance(message, Alert):
             self._state = replace(state, alert_retry=self._postponed(state.alert_retry, error))
         elif isinstance(error, OutOfStep) and not accepts(error.sequence, message):
             self._out_of_step(error)
-        elif isinstance(error, MessageRefused) and len(entries) > 1:
-            self._state = replace(state, entries_max=len(entries) // 2, retry=replace(state.retry, refused=False))
-        elif isinstance(error, MessageRefused) and entries:
-            self._refusal = entries[0], error.answer
-            retry = self._postponed(state.retry, error, f" It refuses record {entries[0].record_id}.")
+        elif isinstance(error, MessageRefused) and len(message.entries) > 1:
+            half = len(message.entries) // 2
+            self._state = replace(state, entries_max=half, retry=replace(state.retry, refused=False))
+        elif isinstance(error, MessageRefused) and message.entries:
+            self._refusal = message.entries[0], error.answer
+            retry = self._postponed(state.retry, error, f" It refuses record {message.entries[0].record_id}.")
             self._state = replace(state, entries_max=1, retry=replace(retry, refused=True))
         else:
             self._state = replace(state, retry=self._postponed(state.retry, error))

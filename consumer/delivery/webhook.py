@@ -19,7 +19,16 @@ from consumer.base.files import read_secret
 from consumer.base.logs import LogOnce
 from consumer.base.runtime import Runtime
 from consumer.config import WebhookSettings
-from consumer.delivery.plan import POSITION_LIMIT, RECONCILED, RECORDS, Alert, Message, MessageRefused, OutOfStep
+from consumer.delivery.plan import (
+    POSITION_LIMIT,
+    RECONCILED,
+    RECORDS,
+    Alert,
+    Message,
+    MessageRefused,
+    OutOfStep,
+    Target,
+)
 from consumer.errors import Misconfigured, Retryable
 from consumer.net.network import Network, Request, Response
 from consumer.store.streams import as_json
@@ -38,16 +47,15 @@ class Conflict(msgspec.Struct):
     sequence: Annotated[int, msgspec.Meta(ge=0, lt=POSITION_LIMIT)]
 
 
-class Webhook:
+class Webhook(Target):
     """A target that is sent signed HTTP requests."""
 
     kind = "webhook"
-    retry_seconds_max: float = 60
+    retry_seconds_max = 60
 
     def __init__(self, name: str, settings: WebhookSettings, network: Network) -> None:
-        self.name, self.from_now, self.timeout_seconds = name, settings.start == "now", settings.timeout_seconds
-        self.bytes_max = settings.bytes_max
-        self.slots, self._settings = asyncio.Semaphore(REQUESTS_MAX), settings
+        super().__init__(name, settings, REQUESTS_MAX)
+        self.from_now = settings.start == "now"
         self._runtime, self._signer = network.runtime, Signer(name, settings.secret_file, network.runtime)
         self._headers = {"Content-Type": "application/json"}
         parts = urlsplit(settings.url)
@@ -62,13 +70,12 @@ class Webhook:
         network.connect(self._endpoint).close()  # This sends nothing, but it shows a bad ca_file now.
         self._pool = network.pool(self._endpoint, f"webhook {name}", REQUESTS_MAX)
 
-    def takes(self, message_type: str) -> bool:
-        return self._settings.takes(message_type)
-
     async def send(self, message: Message | Alert) -> None:
         body = body_of(message)
         headers = self._headers | await self._signer.headers(body, self._runtime.now())
-        answer = await self._pool.send(Request("webhook", "POST", "", headers, body.encode(), self.timeout_seconds))
+        answer = await self._pool.send(
+            Request("webhook", "POST", "", headers, body.encode(), self.settings.timeout_seconds)
+        )
         if not 200 <= answer.status < 300:
             raise self._failure(answer)
 
@@ -132,15 +139,15 @@ class Signer:
 def body_of(message: Message | Alert) -> str:
     """Returns a message's JSON, which is the same each time. A record's own JSON is joined in as text, unchanged."""
     if isinstance(message, Alert):
-        data = {"stream": message.stream, **message.detail}
-        return as_json({"type": message.type, "timestamp": timestamp(message.at_millis), "data": data})
-    head = {"type": RECORDS if message.changes else RECONCILED, "timestamp": timestamp(message.sequence // 1000)}
+        head = {"type": f"stream.{message.entry.kind}", "timestamp": timestamp(message.entry.at_millis)}
+        return as_json(head | {"data": {"stream": message.stream, **message.entry.detail}})
+    head = {"type": RECORDS if message.entries else RECONCILED, "timestamp": timestamp(message.sequence // 1000)}
     data = {"stream": message.stream, **message.notice, "epoch": message.end.epoch}
     envelope = as_json(head | {"data": data | {"sequence": message.sequence, "previous": message.previous}})
-    if not message.changes:
+    if not message.entries:
         return envelope
-    removals = [{"record_id": it.record_id, "reason": it.reason} for it in message.changes.entries if it.reason]
-    return f'{envelope[:-2]},"puts":[{",".join(message.changes.texts)}],"removals":{as_json(removals)}}}}}'
+    removals = [{"record_id": it.record_id, "reason": it.reason} for it in message.entries if it.reason]
+    return f'{envelope[:-2]},"puts":[{",".join(message.texts)}],"removals":{as_json(removals)}}}}}'
 
 
 def excerpt(answer: bytes, secrets: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ A message's sequence is the position that the sink stores.
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,54 +14,53 @@ from consumer.base.logs import LogOnce
 from consumer.base.runtime import Runtime, monotonic
 from consumer.config import SinkSettings
 from consumer.delivery.handler import import_sink, place_of, require_sink
-from consumer.delivery.plan import POSITION_LIMIT, Alert, Message, MessageRefused, OutOfStep, accepts
+from consumer.delivery.plan import POSITION_LIMIT, Alert, Message, MessageRefused, OutOfStep, Target, accepts
 from consumer.delivery.sinks import Eviction, Put, Sink, SinkBatch, SinkStatus
 from consumer.errors import Misconfigured, Retryable
 from consumer.model import Removal
-from consumer.store.log import Entry
 
 T = TypeVar("T")
 EXPIRY_MAX = 2**53  # Every store can hold a number up to this exactly.
 REFILLING, DROPPED = "refilling", "dropped"
 
 
-class SinkTarget:
+class SinkTarget(Target):
     """A target that writes to Redis or to a user's own sink."""
 
-    kind, from_now = "sink", False
-    retry_seconds_max: float = 8
+    kind = "sink"
+    retry_seconds_max = 8
+    settings: SinkSettings
 
     def __init__(
         self, name: str, settings: SinkSettings, folder: Path, runtime: Runtime, earlier: object = None
     ) -> None:
         """This contacts nothing. `earlier` is the target that had this name before a reload."""
-        self.name, self.bytes_max, self.timeout_seconds = name, settings.bytes_max, settings.timeout_seconds
-        self.slots, self._settings, self._key = asyncio.Semaphore(1), settings, (settings, settings.endpoint())
+        super().__init__(name, settings, streams_max=1)
+        self._key = settings, settings.endpoint()
         self._thread: SinkThread = earlier._thread if isinstance(earlier, SinkTarget) else SinkThread(name, runtime)
         if settings.sink:
             self._make: Callable[[], Sink] = import_sink(settings.sink, folder, settings.options)
         else:
             self._make = partial(open_redis, name, settings.endpoint().url, settings)
 
-    def takes(self, message_type: str) -> bool:
-        return self._settings.takes(message_type)
-
     async def call(self, job: Callable[[Any], T]) -> T:
         """Runs a job on the sink's thread. It raises only `Retryable`."""
-        return await self._thread.call(self._key, self._make, job, self.timeout_seconds)
+        return await self._thread.run(
+            lambda: job(self._thread.sink(self._key, self._make)), self.settings.timeout_seconds
+        )
 
     async def position(self, stream: str) -> int:
         return await self.call(lambda sink: position_in(sink, stream))
 
     async def eviction(self, stream: str) -> Eviction | None:
         """Looks for records that Redis has evicted. A user's own sink has no such check."""
-        return None if self._settings.sink else await self.call(lambda sink: sink.eviction(stream))
+        return None if self.settings.sink else await self.call(lambda sink: sink.eviction(stream))
 
     async def report(self, status: SinkStatus) -> None:
         await self.call(lambda sink: report_to(sink, status))
 
     async def close(self) -> None:
-        await self._thread.close(self.timeout_seconds)
+        await self._thread.run(self._thread.close_sink, self.settings.timeout_seconds)
 
     async def send(self, message: Message | Alert) -> None:
         if isinstance(message, Message):
@@ -71,7 +70,7 @@ class SinkTarget:
         """Writes a message. The last one of a drop also tells the sink to forget the stream."""
         stream, full = message.stream, message.end.full
         asked_for = message.dropping or (full.reason if full else message.notice.get("reason")) == "backfill"
-        if message.previous is None and asked_for and not self._settings.sink:
+        if message.previous is None and asked_for and not self.settings.sink:
             sink.take_over(stream)
         held, ends_drop = position_in(sink, stream), message.dropping and message.notice.get("full")
         # An earlier try may have written the end of a drop, and failed only in its report.
@@ -89,19 +88,12 @@ class SinkTarget:
             report_to(sink, SinkStatus(stream, held, REFILLING))
         if message.notice.get("full"):
             sink.sweep(stream, message.end.epoch)
-        entries, texts = message.changes or ((), ())
-        removals = [Removal(it.record_id, it.reason) for it in entries if it.reason]
-        batch = SinkBatch(stream, held, message.sequence, message.end.epoch, puts_of(entries, texts), removals)
-        try:
-            self._thread.guarded(lambda: sink.write(batch))
-        except SinkRaised as error:  # The store has just answered, so one record may be the cause.
-            raise MessageRefused(error.message, "") from None
+        removals = [Removal(it.record_id, it.reason) for it in message.entries if it.reason]
+        batch = SinkBatch(stream, held, message.sequence, message.end.epoch, puts_of(message), removals)
+        # The store has just answered, so if the sink raises now, one record may be the cause.
+        self._thread.guarded(lambda: sink.write(batch), MessageRefused)
         if message.previous is None and position_in(sink, stream) != batch.position:
             raise Retryable("The sink does not report the position of the batch that it has just written.")
-
-
-class SinkRaised(Retryable):
-    """The sink's own code failed."""
 
 
 class SinkThread:
@@ -116,14 +108,8 @@ class SinkThread:
         self._running: asyncio.Future[Any] | None = None
         self._one_at_a_time, self._deadline, self._log_once = asyncio.Lock(), 0.0, LogOnce()
 
-    async def call(self, key: object, make: Callable[[], Sink], job: Callable[[Sink], T], seconds: float) -> T:
-        """Runs a job on the sink, one caller at a time. The sink is made on first use, and again when `key` changes."""
-        return await self._run(lambda: job(self._sink(key, make)), seconds)
-
-    async def close(self, seconds: float) -> None:
-        await self._run(self._close, seconds)
-
-    async def _run(self, job: Callable[[], T], seconds: float) -> T:
+    async def run(self, job: Callable[[], T], seconds: float) -> T:
+        """Runs a job on the thread, for one caller at a time. Only such a job may call `sink` or `close_sink`."""
         async with self._one_at_a_time:
             await self._until_free(seconds)
             self._running = future = self._executor.submit(lambda: self.guarded(job))
@@ -146,22 +132,23 @@ class SinkThread:
                     "Check its store, and restart the worker if the call never ends."
                 )
 
-    def _sink(self, key: object, make: Callable[[], Sink]) -> Sink:
+    def sink(self, key: object, make: Callable[[], Sink]) -> Sink:
+        """Returns the sink. It is made on first use, and again when `key` changes."""
         if self._open and self._open[0] != key:
-            self._close()
+            self.close_sink()
         if self._open is None:
             require_sink(sink := make(), self._name)
             self._open = key, sink
         return self._open[1]
 
-    def _close(self) -> None:
+    def close_sink(self) -> None:
         was_open, self._open = self._open, None
         getattr(was_open and was_open[1], "close", lambda: None)()
 
-    def guarded(self, job: Callable[[], T]) -> T:
-        """Runs a job, and turns any exception into `Retryable`. Its traceback is logged once.
+    def guarded(self, job: Callable[[], T], failure: type[Retryable] = Retryable) -> T:
+        """Runs a job, and turns an exception of the sink's own code into `failure`. It raises only `Retryable`.
 
-        The exception's own text is left out, since it may quote a record or a secret.
+        The traceback is logged once. The exception's own text is left out, since it may quote a record or a secret.
         """
         try:
             return job()
@@ -173,11 +160,11 @@ class SinkThread:
             said = f"The sink raised {type(error).__name__}{place_of(error)}."
             # It is logged as critical because commands log nothing of a lower level.
             self._log_once(logging.CRITICAL, "sink_raised", f"sink {self._name}: {said}", trace=True, sink=self._name)
-            raise SinkRaised(f"{said} Its traceback is in the log.") from None
+            raise failure(f"{said} Its traceback is in the log.") from None
 
 
-def puts_of(entries: Sequence[Entry], texts: Sequence[str]) -> list[Put]:
-    pairs = zip((it for it in entries if not it.reason), texts, strict=True)
+def puts_of(message: Message) -> list[Put]:
+    pairs = zip((it for it in message.entries if not it.reason), message.texts, strict=True)
     return [Put(entry.record_id, text, bounded(entry.expires_at_millis)) for entry, text in pairs]
 
 
