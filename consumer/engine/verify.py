@@ -10,6 +10,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -58,35 +59,26 @@ class Findings:
         if self.room(kind):
             self.samples[kind].append({"record_id": record_id, "mirror": brief(ours), "server": brief(theirs)})
 
-    def absorb(self, more: "Findings") -> None:
-        """Adds other findings to these."""
-        for kind in KINDS:
-            self.counts[kind] += more.counts[kind]
-            self.samples[kind] += more.samples[kind][: self.room(kind)]
-        self.gaps |= more.gaps
-        self.causes += more.causes
-        self.compared += more.compared
-        self.left_out += more.left_out
-        self.unchecked += more.unchecked
-
     def as_json(self) -> dict[str, Any]:
         gaps = [gap.as_json() for gap in self.gaps]
         return {**self.counts, "compared": self.compared, "samples": self.samples, "coverage_gaps": gaps}
 
 
 class ResumableFindings:
-    """Saves findings together with the scan's position, so that a retry counts nothing twice."""
+    """Saves findings together with the scan's position, so that a retry counts nothing twice.
+
+    `pending` has all that was found so far, and `saved` is a copy of it from when the scan was at `resume`.
+    """
 
     def __init__(self, resume: str | None = None) -> None:
         self.resume, self.saved, self.pending = resume, Findings(), Findings()
 
     def save(self, resume: str | None) -> None:
-        self.saved.absorb(self.pending)
-        self.resume, self.pending = resume, Findings()
+        self.resume, self.saved = resume, deepcopy(self.pending)
 
     async def scan(self, stream: Stream, take: Callable[[Part], Awaitable[None]]) -> None:
         """Continues the scan from the last save, and forgets what was found after that."""
-        self.pending = Findings()
+        self.pending = deepcopy(self.saved)
         await scan(stream, self.resume, take)
 
 
