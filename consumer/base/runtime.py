@@ -91,7 +91,10 @@ def monotonic() -> float:
 
 
 class ThreadExecutor:
-    """Starts threads as it needs them. They are daemons, so a stuck request cannot delay an exit."""
+    """Runs jobs on threads that it starts as it needs them.
+
+    They are daemons, unlike those of `ThreadPoolExecutor`, so a stuck request cannot delay an exit.
+    """
 
     def __init__(self, name: str, width: int, watched: bool = True) -> None:
         self.name, self.width, self.watched = name, width, watched
@@ -120,36 +123,28 @@ class ThreadExecutor:
             self._jobs.put(None)
 
     def _work(self) -> None:
-        while self._work_once(threading.current_thread()):
-            pass
+        while item := self._jobs.get():
+            self._run(*item)
+            del item  # An idle thread must not keep its last job's data in memory.
 
-    def _work_once(self, thread: threading.Thread) -> bool:
-        """Runs the next job, or returns False once closed. Returning frees the job's data while the thread is idle."""
-        if (item := self._jobs.get()) is None:
-            return False
-        job, future = item
+    def _run(self, job: Callable[[], Any], future: "asyncio.Future[Any]") -> None:
+        """Runs a job on this thread, and hands its result or its error to the event loop."""
+        thread = threading.current_thread()
         self.busy_since[thread] = time.monotonic()
-        result = None
-        error: BaseException | None = None
         try:
-            result = None if future.cancelled() else job()
-        except (StopIteration, SystemExit) as raised:  # A future refuses the first. The second would exit 0.
-            error = RuntimeError(repr(raised)).with_traceback(raised.__traceback__)
-        except BaseException as raised:
-            error = raised
+            resolve = partial(future.set_result, None if future.cancelled() else job())
+        except (StopIteration, SystemExit) as error:  # A future refuses the first. The second would exit 0.
+            resolve = partial(future.set_exception, RuntimeError(repr(error)).with_traceback(error.__traceback__))
+        except BaseException as error:
+            resolve = partial(future.set_exception, error)
         self.busy_since[thread] = None
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            future.get_loop().call_soon_threadsafe(self._finish, future, result, error)
-        return True
+            future.get_loop().call_soon_threadsafe(self._finish, future, resolve)
 
-    def _finish(self, future: "asyncio.Future[Any]", result: object, error: BaseException | None) -> None:
+    def _finish(self, future: "asyncio.Future[Any]", resolve: Callable[[], None]) -> None:
         self._unfinished -= 1
-        if future.cancelled():
-            return
-        if error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+        if not future.cancelled():
+            resolve()
 
 
 class Threads:
