@@ -57,8 +57,9 @@ async def diagnosis(stream: Stream) -> dict[str, Any]:
     """Returns both sides' positions, the verdict in plain words, and the next command."""
     row, name = await stream.stored(), stream.name
     stored = stream.progress.halt
-    found, reachable = await find_obstacle(stream, row)
-    verdict = conclude(stream, found).about(name)
+    found = await find_obstacle(stream)
+    reachable = not isinstance(found, Blocked)
+    verdict = conclude(stream, row, found).about(name)
     trail, gaps = await stream.destination.read(lambda sql: (streams.trail(sql, row.id), Records(sql, row.id).gaps()))
     state = State.HALTED if stored else verdict.state if isinstance(verdict, Obstacle) else row.state
     repairable = verdict.advice == advice_for(name, Reason.HISTORY_INCOMPATIBLE)  # That starts with a diagnose.
@@ -76,22 +77,15 @@ async def diagnosis(stream: Stream) -> dict[str, Any]:
     }
 
 
-async def find_obstacle(stream: Stream, row: StreamRow) -> tuple[Halt | Blocked | Waiting | None, bool]:
-    """Returns what would stop a worker now, if anything, and whether the server will tell us its positions."""
-    found: Halt | Waiting | None
+async def find_obstacle(stream: Stream) -> Halt | Blocked | Waiting | None:
+    """Returns what a diagnose would stop a worker with now, if anything."""
     try:
-        found = await find_halt(stream)
-    except Blocked as blocked:
-        return blocked, False
-    except Waiting as waiting:
-        found = waiting
-    if row.state == State.BLOCKED and row.report.reason == Reason.HANDLER_MISSING and not isinstance(found, Halt):
-        lacks = f"The worker lacks the handler {stream.progress.handler}."
-        return Blocked(Reason.HANDLER_MISSING, lacks, advice=row.report.advice), True
-    return found, True
+        return await find_halt(stream)
+    except (Blocked, Waiting) as obstacle:
+        return obstacle
 
 
-def conclude(stream: Stream, found: Halt | Blocked | Waiting | None) -> ConsumerError:
+def conclude(stream: Stream, row: StreamRow, found: Halt | Blocked | Waiting | None) -> ConsumerError:
     """Weighs what is stored against what a check has just found. The first case that applies is the verdict."""
     stored, scan = stream.progress.obstacle, stream.progress.scan
     if scan and scan.purpose == "reconcile":
@@ -100,6 +94,9 @@ def conclude(stream: Stream, found: Halt | Blocked | Waiting | None) -> Consumer
         return stored.error()
     if isinstance(found, Obstacle):
         return found
+    if row.state == State.BLOCKED and row.report.reason == Reason.HANDLER_MISSING:
+        lacks = f"The worker lacks the handler {stream.progress.handler}."
+        return Blocked(Reason.HANDLER_MISSING, lacks, advice=row.report.advice)
     if stored and stored.needs_reconcile:
         return Halt(stored.reason, NEEDS_RECONCILE)
     if stored and not (found and stream.progress.block):
