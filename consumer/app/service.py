@@ -18,7 +18,8 @@ from consumer.app.fleet import Fleet, selected
 from consumer.base.logs import log
 from consumer.base.runtime import Backoff, Threads, monotonic, off_loop, race, retry
 from consumer.config import Config
-from consumer.engine.destination import Destination, LiveStatus
+from consumer.engine.destination import Destination
+from consumer.engine.stream import LiveStatus
 from consumer.errors import Retryable
 from consumer.net.http import Connections
 from consumer.net.network import Network
@@ -124,7 +125,7 @@ class Service:
         return stuck_for < self.config.ops.stuck_seconds
 
     async def run(self, until: Callable[[Fleet], Awaitable[None]], tries: float = math.inf) -> None:
-        """Opens the destination in at most so many tries, and then follows the streams until that coroutine ends."""
+        """Opens the destination in at most `tries` attempts, and then follows the streams until `until` returns."""
         hours = self.config.destination.erase_hours
 
         async def work() -> None:
@@ -156,9 +157,7 @@ class Service:
         It does not wait for a migration, since probes must be answered during one.
         """
         while not (self._attempted.is_set() or self.runtime.in_long_job()):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PULSE_SECONDS):
-                    await self._attempted.wait()
+            await race(self._attempted.wait(), asyncio.sleep(PULSE_SECONDS))
 
     async def close(self) -> None:
         """Stops the streams, and lets go of every thread, connection and lock. It waits for a handler to return."""

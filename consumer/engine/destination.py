@@ -2,75 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Generic, TypeVar
 
-from consumer.base.logs import log
 from consumer.base.runtime import Executor, Runtime, monotonic
 from consumer.errors import ConsumerError
 from consumer.ports import Source
-from consumer.reasons import State
 from consumer.store import fencing
 from consumer.store.database import Database, Sql
 from consumer.store.fencing import Claim, Writer
-from consumer.store.streams import Progress, Report
-
-LEVELS = {
-    State.HALTED: logging.ERROR,
-    State.BLOCKED: logging.ERROR,
-    State.RETRYING: logging.WARNING,
-    State.WAITING: logging.WARNING,
-}
-WORKING = (State.LOADING, State.FOLLOWING)
-
-
-@dataclass
-class LiveStatus:
-    """Holds a stream's state and figures in memory, for its heartbeats, the metrics and the status page."""
-
-    name: str
-    source: str = ""
-    server: str = ""
-    state: State = State.STARTING
-    trouble: ConsumerError | None = None  # Why it is in that state.
-    verified_millis: int | None = None
-    pending: int | None = None
-    lag_seconds: float | None = None
-    load_fraction: float | None = None
-    progress: Progress = field(default_factory=Progress)
-    changes_applied: int = 0  # This and `commits` count only this process's work.
-    commits: int = 0
-    targets: tuple[str, ...] = ()  # The webhooks and sinks that this process sends it to.
-    on_change: Callable[["LiveStatus"], None] = lambda live: None
-
-    @property
-    def reason(self) -> str | None:
-        return self.trouble.reason if self.trouble else None
-
-    def enter(self, state: State, trouble: ConsumerError | None = None) -> None:
-        """Changes the state, and logs the change. Entering the same state for the same cause does nothing."""
-        before = self._description()
-        self.state, self.trouble = state, trouble and trouble.about(self.name)
-        if self._description() != before:
-            log(LEVELS.get(state, logging.INFO), state, self._description(), stream=self.name, reason=self.reason)
-            self.on_change(self)
-
-    def report(self) -> Report:
-        """Returns what a heartbeat stores. A stream that is not working has no known backlog or lag."""
-        state, trouble = self.state, self.trouble
-        reason, seen, advice = (trouble.reason, trouble.seen, trouble.advice) if trouble else (None, None, None)
-        pending, lag = (self.pending, self.lag_seconds) if state in WORKING else (None, None)
-        return Report(state, reason, seen, self.verified_millis, pending, lag, self.load_fraction, self.targets, advice)
-
-    def _description(self) -> str:
-        reason = f" ({self.reason})" if self.reason else ""
-        return f"{self.state}{reason}: {self.trouble.message}" if self.trouble else self.state
-
+from consumer.store.streams import Report
 
 T = TypeVar("T")
 ITEMS_MAX = 100
@@ -124,7 +68,7 @@ class SourceClock:
     """
 
     def __init__(self) -> None:
-        self._reading: tuple[int, float] | None = None
+        self._reading: tuple[int, float] | None = None  # The server's time, and when its answer came.
         self._next_at = -math.inf
         self._lock = asyncio.Lock()
 
@@ -138,23 +82,24 @@ class SourceClock:
             if self._reading is None:
                 await asyncio.sleep(self._next_at - monotonic())
                 self._next_at = monotonic() + RETRY_SECONDS
-                self._reading = await self._read(source)
+                self._reading = await source.now_millis(), monotonic()
+                self._next_at = monotonic() + RENEW_SECONDS
             elif monotonic() >= self._next_at:
                 self._next_at = monotonic() + RENEW_SECONDS
                 with contextlib.suppress(ConsumerError, TimeoutError):
                     async with asyncio.timeout(RENEW_PATIENCE_SECONDS):
-                        self._reading = await self._read(source)
+                        self._reading = await source.now_millis(), monotonic()
             millis, read_at = self._reading
             return millis + int((monotonic() - read_at) * RATE * 1000)
-
-    async def _read(self, source: Source) -> tuple[int, float]:
-        millis = await source.now_millis()
-        self._next_at = monotonic() + RENEW_SECONDS
-        return millis, monotonic()
 
 
 READERS = 3
 SCAN_PAGES_HELD_MAX = 8
+
+
+def in_transaction(begin: Callable[[], contextlib.AbstractContextManager[Sql]], work: Callable[[Sql], T]) -> T:
+    with begin() as sql:
+        return work(sql)
 
 
 class Destination:
@@ -176,24 +121,14 @@ class Destination:
 
     async def read(self, work: Callable[[Sql], T]) -> T:
         """Runs `work` in a read transaction, and returns its result."""
-
-        def job() -> T:
-            with self.database.read() as sql:
-                return work(sql)
-
-        return await self._reads.submit(job)
+        return await self._reads.submit(partial(in_transaction, self.database.read, work))
 
     async def write(self, work: Callable[[Sql], T]) -> T:
         """Runs `work` in a write transaction.
 
         It must not change a stream's records or progress: use `Stream.write` for that.
         """
-
-        def job() -> T:
-            with self.database.write() as sql:
-                return work(sql)
-
-        return await self.writes.submit(job)
+        return await self.writes.submit(partial(in_transaction, self.database.write, work))
 
     def _claim(self, asked: list[tuple[Claim, Callable[[Writer | None], None]]]) -> None:
         """Makes several claims in one transaction, and calls back each with its writer, or with None if it failed."""

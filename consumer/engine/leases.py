@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from consumer.base.logs import log
 from consumer.base.runtime import Condition, monotonic, race
-from consumer.engine.destination import WORKING, Destination, LiveStatus
-from consumer.engine.stream import Stream
+from consumer.engine.destination import Destination
+from consumer.engine.stream import WORKING, LiveStatus, Stream
 from consumer.errors import ConsumerError, Retryable
 from consumer.reasons import State
 from consumer.store import schema

@@ -1,16 +1,17 @@
-"""Joins one stream's rows in the destination to its source, and paces its commits."""
+"""Joins one stream's rows in the destination to its source, holds its live status, and paces its commits."""
 
 import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from consumer import registry
 from consumer.base.logs import log
 from consumer.base.runtime import Backoff, Condition, monotonic, off_loop
-from consumer.engine.destination import WORKING, Destination, LiveStatus
+from consumer.engine.destination import Destination
 from consumer.errors import Blocked, ConsumerError, Fenced, Halt
 from consumer.model import Indexing, Verdict
 from consumer.ports import Checkpointed, Confirmed, Feed, OpenFeed, Source, Verifiable
@@ -18,8 +19,60 @@ from consumer.reasons import Reason, State
 from consumer.store import streams
 from consumer.store.fencing import Claim, Writer
 from consumer.store.records import Records
-from consumer.store.streams import Progress, StreamRow
+from consumer.store.streams import Progress, Report, StreamRow
 from consumer.store.transaction import Handler, Transaction
+
+LEVELS = {
+    State.HALTED: logging.ERROR,
+    State.BLOCKED: logging.ERROR,
+    State.RETRYING: logging.WARNING,
+    State.WAITING: logging.WARNING,
+}
+WORKING = (State.LOADING, State.FOLLOWING)
+
+
+@dataclass
+class LiveStatus:
+    """Holds a stream's state and figures in memory, for its heartbeats, the metrics and the status page."""
+
+    name: str
+    source: str = ""
+    server: str = ""
+    state: State = State.STARTING
+    trouble: ConsumerError | None = None  # Why it is in that state.
+    verified_millis: int | None = None
+    pending: int | None = None
+    lag_seconds: float | None = None
+    load_fraction: float | None = None
+    progress: Progress = field(default_factory=Progress)
+    changes_applied: int = 0  # This and `commits` count only this process's work.
+    commits: int = 0
+    targets: tuple[str, ...] = ()  # The webhooks and sinks that this process sends it to.
+    on_change: Callable[["LiveStatus"], None] = lambda live: None
+
+    @property
+    def reason(self) -> str | None:
+        return self.trouble.reason if self.trouble else None
+
+    def enter(self, state: State, trouble: ConsumerError | None = None) -> None:
+        """Changes the state, and logs the change. Entering the same state for the same cause does nothing."""
+        before = self._description()
+        self.state, self.trouble = state, trouble and trouble.about(self.name)
+        if self._description() != before:
+            log(LEVELS.get(state, logging.INFO), state, self._description(), stream=self.name, reason=self.reason)
+            self.on_change(self)
+
+    def report(self) -> Report:
+        """Returns what a heartbeat stores. A stream that is not working has no known backlog or lag."""
+        state, trouble = self.state, self.trouble
+        reason, seen, advice = (trouble.reason, trouble.seen, trouble.advice) if trouble else (None, None, None)
+        pending, lag = (self.pending, self.lag_seconds) if state in WORKING else (None, None)
+        return Report(state, reason, seen, self.verified_millis, pending, lag, self.load_fraction, self.targets, advice)
+
+    def _description(self) -> str:
+        reason = f" ({self.reason})" if self.reason else ""
+        return f"{self.state}{reason}: {self.trouble.message}" if self.trouble else self.state
+
 
 GAP_SECONDS = 1
 TRICKLE_SECONDS = 10

@@ -60,7 +60,6 @@ async def become_writer(stream: Stream, leases: Leases, *, once: bool) -> bool:
                 if await try_claim(stream, row, leases, once=once):
                     stream.live.enter(State.STARTING)
                     return True
-            stream.adopt(row)
             stream.live.enter(State.STANDBY)
         if once and stream.live.state != State.STANDBY:
             return False
