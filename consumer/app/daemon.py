@@ -99,7 +99,8 @@ async def keep_reloading(
             config = await off_loop(service.runtime, partial(load, path), CONFIG_FILES)
             changed = await off_loop(service.runtime, partial(watch.changes, config), CONFIG_FILES)
             await fleet.configure(config)
-            await off_loop(service.runtime, partial(watch.changed_modules, config), CONFIG_FILES)  # It notes new ones.
+            # The new config may have imported more modules, and the watch must see them before they change.
+            await off_loop(service.runtime, partial(watch.changed_modules, config), CONFIG_FILES)
         except ConsumerError as error:
             service.reload_failures += 1
             log(logging.ERROR, "reload_failed", f"Still running the old config. {error.message}")
@@ -129,10 +130,9 @@ async def until_stalled(service: Service) -> None:
     seen, since, network = 0, monotonic(), service.network
     while monotonic() - since < ONCE_PATIENCE_SECONDS + ONCE_PATIENCE_ANSWERS * network.slowest_answer_seconds:
         await asyncio.sleep(PULSE_SECONDS)
-        if service.runtime.in_long_job():
-            since = monotonic()
-        elif service.fleet and service.fleet.advances() != seen:
-            seen, since = service.fleet.advances(), monotonic()
+        moves = service.fleet.moves() if service.fleet else 0
+        if moves != seen or service.runtime.in_long_job():
+            seen, since = moves, monotonic()
     if not exit_code_of({live.state for live in service.live_statuses()}):
         stuck = [f"{live.name} is {live.state}. " for live in service.live_statuses() if live.state != State.STOPPED]
         raise ConsumerError(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ from consumer.text import listed
 
 if TYPE_CHECKING:  # A worker loads these only if its config or its mirror needs them.
     from consumer.app.discovery import Discovery
+    from consumer.app.inbox import Inbox
     from consumer.delivery.dispatcher import Dispatcher
 
 CHECK_SECONDS = 1
@@ -40,7 +41,7 @@ WRITE_SECONDS = 10  # This is twice the time between heartbeats.
 LOCKED = "look for a program that holds a lock on the mirror, check its disk, and run `consumer doctor`"
 
 
-async def watch_stalls(streams: Callable[[], Collection[Stream]], leases: Leases, network: Network) -> None:
+async def watch_stalls(leases: Leases, network: Network) -> None:
     """Marks each stuck stream as retrying until it moves again. It runs until it is cancelled."""
     destination, timer, started = leases.destination, StaleTimer(), monotonic()
     runtime, database = destination.runtime, destination.database
@@ -62,7 +63,7 @@ async def watch_stalls(streams: Callable[[], Collection[Stream]], leases: Leases
         if long_jobs:  # An erasure pauses writes on purpose.
             started = monotonic()
         silent_at |= dict.fromkeys(network.silent_servers(), monotonic())
-        writers = [stream for stream in streams() if stream.writer]
+        writers = [stream for stream in leases.streams.values() if stream.writer]
         stuck = [stream for stream in writers if overdue(stream.running_since)]
         none_written, late = overdue(destination.written_at), overdue(destination.heartbeat_at)
         cause = ConsumerError(leases.error) if leases.error else write_stall(database.label, stuck)
@@ -88,7 +89,7 @@ def write_stall(label: str, stuck: list[Stream]) -> ConsumerError:
     return ConsumerError(said, advice=LOCKED)
 
 
-CONFIG_FILES = "of the config"  # The `place` that `off_loop` is given for them.
+CONFIG_FILES = "of the config"  # With this `place`, `off_loop` reads the config's files on a thread of their own.
 
 Settings = tuple[object, ...]
 
@@ -118,6 +119,7 @@ class Fleet:
         self._network, self._patterns, self._once = network, patterns, once
         self._settings: dict[str, Settings] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}  # It includes removed streams that are still stopping.
+        self._inbox: Inbox | None = None
         self._helpers: list[asyncio.Task[None]] = []
         self._helper_settings: object = None
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -181,12 +183,12 @@ class Fleet:
             self._settings = settings
             return
         dispatcher = await self._new_dispatcher(config, streams)
-        helpers: list[Callable[[], Coroutine[Any, Any, None]]] = [dispatcher.run] if dispatcher else []
+        inbox = None
         if config.receiver and not self._once:
             from consumer.app.inbox import Inbox
 
-            make_inbox = partial(Inbox, config, streams, self.destination, asyncio.get_running_loop())
-            helpers.append((await off_loop(self._network.runtime, make_inbox, CONFIG_FILES)).run)
+            make_inbox = partial(Inbox, config, streams, self.destination, asyncio.get_running_loop(), self._inbox)
+            inbox = await off_loop(self._network.runtime, make_inbox, CONFIG_FILES)
         for name in fresh.keys() & config.members.keys() & self.streams.keys() - self.leases.rows.keys():
             self._tasks[name].cancel()  # A returning member must not claim its new row under its old id.
         await self.leases.register(list(fresh.values()))
@@ -199,12 +201,12 @@ class Fleet:
             if name in fresh or name not in streams:
                 self._tasks[name].cancel()
         self._tasks = {name: task for name, task in self._tasks.items() if name in streams or not task.done()}
-        self.streams, self._settings, self.dispatcher = streams, dict(settings), dispatcher
-        self._helper_settings = helper_settings
+        self.streams, self._settings = streams, settings
+        self.dispatcher, self._inbox, self._helper_settings = dispatcher, inbox, helper_settings
         self.leases.watch(list(streams.values()))
         for name, stream in fresh.items():
             self._tasks[name] = self._start(self._supervise(stream, self._tasks.get(name)))
-        self._helpers = [self._start(helper()) for helper in helpers]
+        self._helpers = [self._start(helper.run()) for helper in (dispatcher, inbox) if helper]
         await asyncio.sleep(0)  # Each stream now starts, and shows any stored halt.
 
     async def _new_dispatcher(self, config: Config, streams: Mapping[str, Stream]) -> "Dispatcher | None":
@@ -228,7 +230,7 @@ class Fleet:
         """
         await race(
             self.leases.run(),
-            watch_stalls(lambda: self.streams.values(), self.leases, self._network),
+            watch_stalls(self.leases, self._network),
             asyncio.shield(self._failure),
             forever() if self._once else self._watch_groups(),
         )
@@ -250,11 +252,10 @@ class Fleet:
         if self.dispatcher:
             await self.dispatcher.drain()
 
-    def advances(self) -> int:
+    def moves(self) -> int:
         """Returns a count that grows whenever work gets done."""
-        return sum(stream.moves for stream in self.streams.values()) + (
-            self.dispatcher.delivered if self.dispatcher else 0
-        )
+        delivered = self.dispatcher.delivered if self.dispatcher else 0
+        return delivered + sum(stream.moves for stream in self.streams.values())
 
     async def stop(self) -> None:
         """Stops every stream and helper, and tells the destination and the sinks so."""

@@ -31,8 +31,6 @@ STORE_SECONDS = 10
 STORE_TRIES = 3
 WARNING_GAP_SECONDS = 10  # Anyone can reach the port, and must not be able to fill the log.
 
-ports_held: set[tuple[Destination, int]] = set()  # A process may have several workers, each with a `Destination`.
-
 
 class StreamInbox:
     """Checks and stores the deliveries for one stream."""
@@ -92,11 +90,17 @@ class StreamInbox:
 class Inbox:
     """Serves the receiver's port.
 
-    Creating one checks the keys and the port, so a bad reload leaves the old one running.
+    Creating one checks the keys and the port, so a bad reload leaves the old one running. The port is not checked if
+    the `earlier` inbox, which this one replaces, still listens on it.
     """
 
     def __init__(
-        self, config: Config, streams: Mapping[str, Stream], destination: Destination, loop: asyncio.AbstractEventLoop
+        self,
+        config: Config,
+        streams: Mapping[str, Stream],
+        destination: Destination,
+        loop: asyncio.AbstractEventLoop,
+        earlier: "Inbox | None",
     ) -> None:
         self._inboxes = {
             f"/steamcall/{name}": StreamInbox(name, settings, settings.webhook_keys_file, destination, loop)
@@ -104,21 +108,16 @@ class Inbox:
             if name in streams and isinstance(settings, SteamCallStream) and settings.webhook_keys_file
         }
         self._address = config.receiver.listen if config.receiver and self._inboxes else None
-        self._destination = destination
-        if self._address and (destination, host_and_port(self._address)[1]) not in ports_held:
+        self._port: int | None = host_and_port(self._address)[1] if self._address else None
+        if self._address and not (earlier and earlier._port == self._port):
             self._listener(self._address).close()
 
     async def run(self) -> None:
-        if not self._address:
-            return await forever()
-        held = self._destination, host_and_port(self._address)[1]
-        with contextlib.closing(self._listener(self._address)) as listener:
-            listener.start()
-            ports_held.add(held)
-            try:
+        """Listens until it is cancelled. If no stream takes deliveries, it opens no port and returns."""
+        if self._address:
+            with contextlib.closing(self._listener(self._address)) as listener:
+                listener.start()
                 await forever()
-            finally:
-                ports_held.discard(held)
 
     def _listener(self, address: str) -> Listener:
         return Listener(address, self._answer, what="receiver.listen", body_bytes_max=BODY_BYTES_MAX)

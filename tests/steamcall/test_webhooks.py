@@ -217,3 +217,13 @@ def test_a_reload_keeps_receiving_even_if_it_names_a_busy_port(world):
         eventually(lambda: daemon.logs("reload_failed"))
     world.config["receiver"] = working
     assert world.deliver() == 204
+
+
+def test_a_reload_that_changes_the_stream_keeps_the_receivers_port(world):
+    world.receive_webhooks()
+    daemon = world.follow()
+    world.stream["poll_seconds"] = 7
+    world.save()
+    daemon.signal(signal.SIGHUP)
+    eventually(lambda: daemon.logs("reloaded") or daemon.logs("reload_failed"))
+    assert not daemon.logs("reload_failed") and world.deliver() == 204
