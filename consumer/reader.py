@@ -62,14 +62,16 @@ class Mirror:
 
     def get(self, stream: str, record_id: str) -> Record | None:
         """Returns the record, or None if it does not exist or has expired."""
-        with self._snapshot(stream) as (sql, row, now):
+        with self._snapshot() as (sql, now):
+            row = self._readable(stored_row(sql, stream, now), now)
             return next(iter(visible_records(sql, row.id, now, "=", record_id, 1)), None)
 
     def records(self, stream: str) -> Iterator[Record]:
         """Yields every record in id order. Each page has its own snapshot, so a slow loop holds nothing open."""
         after, epoch = "", None
         while True:
-            with self._snapshot(stream) as (sql, row, now):
+            with self._snapshot() as (sql, now):
+                row = self._readable(stored_row(sql, stream, now), now)
                 if epoch not in (None, row.progress.epoch) and not self._allow_stale:
                     raise Stale(f"{stream} was reconciled while it was being read. Read it again.", Reason.RECONCILING)
                 page, epoch = visible_records(sql, row.id, now, ">", after, PAGE_RECORDS), row.progress.epoch
@@ -81,7 +83,8 @@ class Mirror:
     def changes(self, stream: str, after: int = 0) -> Iterator[Applied]:
         """Yields each record's latest put or removal after the position `after`, in order, to the log's end."""
         while True:
-            with self._snapshot(stream) as (sql, row, _):
+            with self._snapshot() as (sql, now):
+                row = self._readable(stored_row(sql, stream, now), now)
                 if not log.is_known(sql, row.id, row.progress.position, after):
                     raise Stale(
                         f"The mirror of {stream} was restored, rebuilt or dropped since position {after}, so it may "
@@ -134,8 +137,7 @@ class Mirror:
     def stream_for(self, *, project_id: str, agent_id: str, mission_id: str | None = None) -> str:
         """Returns the name of the stream that has this shared scope, or raises `NoStream`."""
         scope = shared_scope(project_id, agent_id, mission_id)
-        with self._database.read() as sql:
-            schema.require_current(sql)
+        with self._snapshot() as (sql, _):
             rows = sql.rows(  # A member's scope is known before its first load, which stores the binding.
                 """SELECT s.name, s.binding, coalesce(m.scope, '{}') FROM witness_streams s
                 LEFT JOIN witness_members m ON m.name = s.name WHERE s.dropped = 0"""
@@ -170,25 +172,21 @@ class Mirror:
         query = search.Query(
             text, any, [tags] if isinstance(tags, str) else tags, kind, times[0], times[1], values, limit
         )
-        with self._database.read() as sql:
-            now = int(time.time() * 1000)
+        with self._snapshot() as (sql, now):
             rows = searched_by(sql, stream, now, private) if is_glob(stream) else [stored_row(sql, stream, now)]
             for row in rows:
-                self._require_readable(row, now)
-                require_indexed(row)
+                require_indexed(self._readable(row, now))
             return search.search(sql, [row for row in rows if row.progress.loaded], query, now)
 
     def streams(self) -> list[Status]:
         """Returns the status of every stream, sorted by name. It includes the streams that may not be read."""
-        with self._database.read() as sql:
-            schema.require_current(sql)
-            found = stored_statuses(self._database, sql, int(time.time() * 1000))
+        with self._snapshot() as (sql, now):
+            found = stored_statuses(self._database, sql, now)
             return [found[name] for name in sorted(found)]
 
     def status(self, stream: str) -> Status:
         """Returns the stream's status, even if the stream may not be read."""
-        with self._database.read() as sql:
-            now = int(time.time() * 1000)
+        with self._snapshot() as (sql, now):
             stored_row(sql, stream, now)
             return stored_statuses(self._database, sql, now)[stream]
 
@@ -199,24 +197,30 @@ class Mirror:
         )
 
     @contextlib.contextmanager
-    def _snapshot(self, stream: str) -> Iterator[tuple[Sql, StreamRow, int]]:
-        """Opens a snapshot and checks in it that the stream is readable, so no halt falls between check and read."""
+    def _snapshot(self) -> Iterator[tuple[Sql, int]]:
+        """Opens a snapshot of a mirror that has the current format, and gives the time in Unix milliseconds."""
         with self._database.read() as sql:
-            now = int(time.time() * 1000)
-            row = stored_row(sql, stream, now)
-            self._require_readable(row, now)
-            yield sql, row, now
+            schema.require_current(sql)
+            yield sql, int(time.time() * 1000)
 
-    def _require_readable(self, row: StreamRow, now_millis: int) -> None:
-        if not self._allow_stale:
-            require_sound(row)
-        if not is_recent(row.report.verified_millis, now_millis, seconds := self._verified_within):
+    def _readable(self, row: StreamRow, now_millis: int) -> StreamRow:
+        """Returns the row, or raises `Stale` if its stream may not be read.
+
+        The row must come from the same snapshot as the records, so that no halt falls between the check and the read.
+        """
+        refusal = None if self._allow_stale else row.progress.refusal
+        if refusal == NOT_LOADED:
+            raise Stale(f"{row.name} has not finished its first load, so the answer would be incomplete.", refusal)
+        if refusal:
+            raise row.stale(refusal, "its rows may be wrong")
+        seconds = self._verified_within
+        if seconds is not None and not is_recent(row.report.verified_millis, now_millis, seconds):
             raise Stale(f"{row.name} has not been verified within the last {seconds:g} s.", NOT_VERIFIED)
+        return row
 
 
 def searched_by(sql: Sql, pattern: str, now_millis: int, private: bool) -> list[StreamRow]:
     """Returns the streams that a glob searches. It leaves out those with no text or no index, and new members."""
-    schema.require_current(sql)
     rows = streams.every(sql, now_millis)
     matched = [
         rows[name] for name in sorted(matching(rows, pattern)) if registry.descriptor(rows[name].source).searchable
@@ -246,16 +250,7 @@ def require_indexed(row: StreamRow) -> None:
 
 def stored_row(sql: Sql, stream: str, now_millis: int) -> StreamRow:
     """Returns the stream's row, or raises `NoStream` with the names that the mirror has."""
-    schema.require_current(sql)
     if row := streams.named(sql, storable(stream), now_millis):
         return row
     known = listed(streams.every(sql, now_millis))
     raise NoStream(f"The mirror holds no stream {stream!r}. It holds: {known}.")
-
-
-def require_sound(row: StreamRow) -> None:
-    """Raises `Stale` for a stream that `Progress.refusal` says may not be read."""
-    if (reason := row.progress.refusal) == NOT_LOADED:
-        raise Stale(f"{row.name} has not finished its first load, so the answer would be incomplete.", reason)
-    if reason:
-        raise row.stale(reason, "its rows may be wrong")

@@ -17,6 +17,8 @@ REPORTED = ("heartbeat_millis", "state", "reason", "verified_millis", "report")
 SET_REPORTED = ", ".join(f"{column} = ?" for column in REPORTED)
 HEARTBEATS_PER_STATEMENT = 250
 TRAIL_DENSITY = 64
+SELECT_ROWS = f"""SELECT id, name, source, version, owner, lease, wanted, heartbeat_millis, {schema.state_of("?")},
+    halted, report, progress, member, {schema.LEFT_OUT}, dropped FROM witness_streams"""
 
 
 class StoredObstacle(Struct, frozen=True):
@@ -207,20 +209,16 @@ def every(
     sql: Sql, now_millis: int, where: str = "", params: Sequence[object] = (), *, dropped: bool = False
 ) -> dict[str, StreamRow]:
     """Returns the streams by name. With `dropped`, it includes those of which only marks and cursors are left."""
-    found = sql.rows(
-        f"""SELECT id, name, source, version, owner, lease, wanted, heartbeat_millis, {schema.state_of("?")},
-        halted, report, progress, member, {schema.LEFT_OUT}, dropped FROM witness_streams {where}""",
-        [now_millis, *params],
-    )
+    found = sql.rows(f"{SELECT_ROWS} {where}", [now_millis, *params])
     return {row[1]: StreamRow(*row) for row in found if dropped or not row[-1]}
 
 
-def named(sql: Sql, name: str, now_millis: int, *, hold: bool = False, dropped: bool = False) -> StreamRow | None:
+def named(sql: Sql, name: str, now_millis: int, *, hold: bool = False) -> StreamRow | None:
     """Returns the stream, or None. With `hold`, its writer waits until this write transaction ends."""
-    row = every(sql, now_millis, "WHERE name = ?", [name], dropped=dropped).get(name)
+    row = every(sql, now_millis, "WHERE name = ?", [name]).get(name)
     if row and hold:
         sql.hold(row.id)
-        return named(sql, name, now_millis, dropped=dropped)
+        return named(sql, name, now_millis)
     return row
 
 

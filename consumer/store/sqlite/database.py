@@ -227,9 +227,10 @@ class Sqlite:
             raise Misconfigured(f"{self.label} was deleted or replaced while in use. Start the worker again.")
 
     def _is_same_file(self) -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.samestat(self._file, self._path.stat())
-        return False
+        try:
+            return os.path.samestat(self._file, os.stat(self.location))
+        except OSError:
+            return False
 
     def _open_file(self, may_create: bool) -> os.stat_result:
         """Checks that this access can use the file, and returns its status. A new or empty file is made private."""
