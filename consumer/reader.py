@@ -168,15 +168,15 @@ class Mirror:
         if not 1 <= limit <= HITS_MAX:
             raise Misconfigured(f"A search's limit must be from 1 to {HITS_MAX:,}.")
         values = {key: it if isinstance(it, str) else json.dumps(it) for key, it in (where or {}).items()}
-        times = [millis_of(it) if isinstance(it, datetime) else it for it in (since, until)]
-        query = search.Query(
-            text, any, [tags] if isinstance(tags, str) else tags, kind, times[0], times[1], values, limit
-        )
+        since_millis, until_millis = (millis_of(it) if isinstance(it, datetime) else it for it in (since, until))
+        tags = [tags] if isinstance(tags, str) else tags
         with self._snapshot() as (sql, now):
             rows = searched_by(sql, stream, now, private) if is_glob(stream) else [stored_row(sql, stream, now)]
             for row in rows:
                 require_indexed(self._readable(row, now))
-            return search.search(sql, [row for row in rows if row.progress.loaded], query, now)
+            terms = search.terms_of(text)
+            filters = search.filters_of(sql.dialect, tags, values, kind, since_millis, until_millis)
+            return search.search(sql, [row for row in rows if row.progress.loaded], terms, any, filters, limit, now)
 
     def streams(self) -> list[Status]:
         """Returns the status of every stream, sorted by name. It includes the streams that may not be read."""

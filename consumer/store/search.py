@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from consumer.errors import Misconfigured
 from consumer.model import Indexing, Record
 from consumer.store import schema
-from consumer.store.database import POSITION_BITS, Ranking, Sql, storable
+from consumer.store.database import POSITION_BITS, Dialect, Ranking, Sql, storable
 from consumer.store.records import records_at
 from consumer.store.streams import StreamRow
 
@@ -81,31 +81,28 @@ class Hit(NamedTuple):
     stream: str
 
 
-class Query(NamedTuple):
-    """Says what to search for. Each term of `text` is a phrase, so `POL-358` finds those two words side by side."""
+def search(
+    sql: Sql,
+    streams: Sequence[StreamRow],
+    terms: list[str],
+    any_term: bool,
+    filters: list[tuple[str, list[Any]]],
+    limit: int,
+    now_millis: int,
+) -> list[Hit]:
+    """Returns the best matches in these streams, with the best first.
 
-    text: str
-    any_term: bool
-    tags: Sequence[str]
-    kind: str | None
-    since_millis: int | None
-    until_millis: int | None
-    where: Mapping[str, str]
-    limit: int
-
-
-def search(sql: Sql, streams: Sequence[StreamRow], query: Query, now_millis: int) -> list[Hit]:
-    """Returns the best matches in these streams, with the best first."""
-    terms, filters = terms_of(query.text), filters_of(sql, query)
+    Each term is a phrase, so `POL-358` finds those two words side by side.
+    """
     if not (terms or filters):
         return []
+    filters = [*filters, (schema.unexpired("?"), [now_millis])]
     # The index holds no punctuation, so a term of nothing else is looked for in the texts.
     literals, worded = [term for term in terms if not words(term)], [term for term in terms if words(term)]
-    if literals and not (query.any_term and worded):
+    if literals and not (any_term and worded):
         texts = f"{sql.dialect.record_text} || ' ' || coalesce(r.more_text, '')"
         found = [sql.dialect.find.format(text=texts, part="?") + " > 0"] * len(literals)
-        filters.append((f"({(' OR ' if query.any_term else ' AND ').join(found)})", [*literals]))
-    filters.append((schema.unexpired("?"), [now_millis]))
+        filters.append((f"({(' OR ' if any_term else ' AND ').join(found)})", [*literals]))
     condition, params = " AND ".join(it for it, _ in filters), [value for _, values in filters for value in values]
     alike: dict[Indexing, list[StreamRow]] = {}
     for stream in streams:
@@ -114,9 +111,9 @@ def search(sql: Sql, streams: Sequence[StreamRow], query: Query, now_millis: int
     for indexing, rows in alike.items():
         phrases = list(dict.fromkeys(" ".join(indexed_words(term, indexing)) for term in worded))
         ids, records = sorted(row.id for row in rows), sum(row.progress.records for row in rows)
-        ranking = Ranking(ids, records, phrases, query.any_term, condition, params, query.limit)
+        ranking = Ranking(ids, records, phrases, any_term, condition, params, limit)
         ranked += sql.rank(ranking) if phrases else latest(sql, ranking)
-    ranked = sorted(ranked, key=lambda row: (-row[1], row[2]))[: query.limit]
+    ranked = sorted(ranked, key=lambda row: (-row[1], row[2]))[:limit]
     return hits(sql, streams, [(key, float(score) if worded else 0.0) for key, score, _ in ranked], terms)
 
 
@@ -130,19 +127,26 @@ def terms_of(text: str) -> list[str]:
     return list(terms.values())
 
 
-def filters_of(sql: Sql, query: Query) -> list[tuple[str, list[Any]]]:
-    """Returns the query's filters as conditions on `witness_records r`, each with its parameters."""
-    tags = dict.fromkeys(map(storable, query.tags))
-    if len(tags) + len(query.where) > FILTERS_MAX:
+def filters_of(
+    dialect: Dialect,
+    tags: Sequence[str],
+    where: Mapping[str, str],
+    kind: str | None,
+    since_millis: int | None,
+    until_millis: int | None,
+) -> list[tuple[str, list[Any]]]:
+    """Returns a search's filters as conditions on `witness_records r`, each with its parameters."""
+    tags = list(dict.fromkeys(map(storable, tags)))
+    if len(tags) + len(where) > FILTERS_MAX:
         raise Misconfigured(f"A search takes at most {FILTERS_MAX} tags and metadata filters. Give fewer.")
-    filters: list[tuple[str, list[Any]]] = [(sql.dialect.has_tag, [tag]) for tag in tags]
-    for key, value in query.where.items():
+    filters: list[tuple[str, list[Any]]] = [(dialect.has_tag, [tag]) for tag in tags]
+    for key, value in where.items():
         is_scalar = value in ("true", "false", "null") or (NUMBER.fullmatch(value) and math.isfinite(float(value)))
-        filters.append((sql.dialect.has_metadata, [storable(key), storable(value), value if is_scalar else None]))
+        filters.append((dialect.has_metadata, [storable(key), storable(value), value if is_scalar else None]))
     bounds = {
-        "r.kind = ?": query.kind and storable(query.kind),
-        "r.event_time_millis >= ?": query.since_millis,
-        "r.event_time_millis < ?": query.until_millis,
+        "r.kind = ?": kind and storable(kind),
+        "r.event_time_millis >= ?": since_millis,
+        "r.event_time_millis < ?": until_millis,
     }
     return filters + [(condition, [value]) for condition, value in bounds.items() if value is not None]
 
