@@ -1,8 +1,7 @@
 """Converts what format 1 stored. In later formats the mirror is a log, and a webhook is a cursor in it."""
 
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import msgspec
 from msgspec.json import decode
@@ -10,13 +9,14 @@ from msgspec.json import decode
 from consumer.sources.qilbeedb.wire import parse
 from consumer.store import kept
 from consumer.store.database import POSITION_BITS, Sql
-from consumer.store.migrations.tables import Editor, Table, add_missing, indexes_deferred
+from consumer.store.migrations.tables import Editor, Table, add_missing, indexes_deferred, paged
 from consumer.store.records import jsonb_safe
 from consumer.store.streams import as_json
 
 OLD_RECORDS = "witness_records_1"
 RETIRED = (OLD_RECORDS, *(f"witness_{it}" for it in ("unsettled", "queues", "outbox", "backfills", "metadata_1")))
 QUEUE = "FROM witness_outbox WHERE stream_id = ? AND webhook = ?"
+NEXT_MESSAGES = f"{QUEUE} AND urgent = 0 AND sequence > ? ORDER BY sequence LIMIT 20"
 ROWS_AT_ONCE = 20_000
 
 
@@ -88,13 +88,11 @@ def note_lineage(sql: Sql) -> None:
     query = """SELECT d.id, d.stream_id, d.record_id, s.source, d.record FROM witness_displaced d
         CROSS JOIN witness_streams s WHERE s.id = d.stream_id AND d.record IS NOT NULL AND d.id > ?
         ORDER BY d.id LIMIT 500"""
-    after, streams = 0, set()
-    while found := sql.rows(query, [after]):
-        for _, stream_id, record_id, source, text in found:
-            for cited, _ in parse(text).sources if source == "qilbeedb" else ():
-                sql.run(f"{kept.INSERT_LINEAGE} VALUES (?, ?, ?) ON CONFLICT DO NOTHING", [stream_id, record_id, cited])
-                streams.add(stream_id)
-        after = found[-1][0]
+    streams = set()
+    for _, stream_id, record_id, source, text in paged(sql, query):
+        for cited, _ in parse(text).sources if source == "qilbeedb" else ():
+            sql.run(f"{kept.INSERT_LINEAGE} VALUES (?, ?, ?) ON CONFLICT DO NOTHING", [stream_id, record_id, cited])
+            streams.add(stream_id)
     for stream_id in streams:
         kept.copy_links(sql, stream_id)
         kept.trim_links(sql, stream_id)
@@ -133,16 +131,9 @@ def convert_queues(sql: Sql) -> None:
         sql.run("UPDATE witness_history SET position = ? WHERE stream_id = ?", [head, stream_id])
 
 
-def messages(sql: Sql, stream_id: int, name: str, column: str) -> Iterator[tuple[int, Any]]:
-    query, after = f"SELECT sequence, at_millis, {column} {QUEUE} AND urgent = 0 AND sequence > ?", 0
-    while found := sql.rows(f"{query} ORDER BY sequence LIMIT 20", [stream_id, name, after]):
-        yield from (row[1:] for row in found)
-        after = found[-1][0]
-
-
 def add_marks(sql: Sql, stream_id: int, name: str, head: int) -> int:
     """Adds a mark for each queued removal, and returns the last position. Other webhooks get it again, harmlessly."""
-    for at_millis, body in messages(sql, stream_id, name, "body"):
+    for _, at_millis, body in paged(sql, f"SELECT sequence, at_millis, body {NEXT_MESSAGES}", [stream_id, name]):
         for removal in decode(body, type=Body).data.removals:
             head += sql.run(
                 """INSERT INTO witness_marks (id, stream_id, record_id, reason, applied_at_millis)
@@ -161,7 +152,7 @@ def add_marks(sql: Sql, stream_id: int, name: str, head: int) -> int:
 def add_cursor(sql: Sql, stream_id: int, name: str, sequence: int, epoch: int, position: int, resend: bool) -> None:
     """Adds a webhook's cursor. It stands before the oldest row that a waiting message names and each waiting notice."""
     first_put = f"SELECT min(id + 0) FROM {OLD_RECORDS} WHERE stream_id = ? AND record_id = ANY(?)"
-    for _, ids in messages(sql, stream_id, name, "put_ids"):
+    for _, ids in paged(sql, f"SELECT sequence, put_ids {NEXT_MESSAGES}", [stream_id, name]):
         [(oldest,)] = sql.rows(first_put, [stream_id, decode(ids)])
         position = position if oldest is None else min(position, oldest - 1)
 

@@ -14,7 +14,7 @@ from consumer.base.runtime import long_job
 from consumer.store import log, schema
 from consumer.store.database import Sql, u64
 from consumer.store.migrations import from_format1
-from consumer.store.migrations.tables import Editor, add_missing
+from consumer.store.migrations.tables import Editor, add_missing, paged
 from consumer.store.search import SPECIAL_LETTER
 
 LOG_SECONDS = 2
@@ -46,7 +46,7 @@ def reporting() -> Iterator[Callable[[str], None]]:
     notes, done, started = ["preparing"], threading.Event(), time.monotonic()
 
     def report() -> None:
-        said = f"Migrating to format {schema.VERSION}, {time.monotonic() - started:.0f} s so far: {notes[0]}."
+        said = f"Migrating to format {schema.VERSION}, {time.monotonic() - started:.0f} s so far: {notes[-1]}."
         log_event(logging.INFO, "migrating", said)
 
     def repeat() -> None:
@@ -57,7 +57,7 @@ def reporting() -> Iterator[Callable[[str], None]]:
     threading.Thread(target=repeat, daemon=True).start()
     try:
         with long_job():
-            yield lambda doing: notes.__setitem__(0, doing)
+            yield notes.append
         report()
     finally:
         done.set()
@@ -92,14 +92,12 @@ def fold_more_letters(sql: Sql) -> None:
     """Indexes again each record that holds a letter such as ł or ø, which search now takes for its plain one."""
     size = sql.dialect.byte_size.format(text="search_text")
     query = f"""SELECT id, search_text, {sql.dialect.record_text}, coalesce(more_text, '') FROM witness_records r
-        WHERE id > ? AND id <= ? AND {size} > length(search_text) ORDER BY id LIMIT 200"""
+        WHERE id <= ? AND id > ? AND {size} > length(search_text) ORDER BY id LIMIT 200"""
     for stream_id, progress in sql.rows("SELECT id, progress FROM witness_streams"):
-        indexing, after = json.loads(progress).get("indexing", "words"), log.key_of(stream_id, 0)
-        while rows := sql.rows(query, [after, log.key_of(stream_id, log.END)]):
-            after = rows[-1][0]
-            for key, words, text, more_text in rows:
-                if SPECIAL_LETTER.search(words):
-                    sql.set_search_texts({key: sql.search_text(indexing, text, more_text)})
+        indexing = json.loads(progress).get("indexing", "words")
+        for key, words, text, more in paged(sql, query, [log.key_of(stream_id, log.END)], log.key_of(stream_id, 0)):
+            if SPECIAL_LETTER.search(words):
+                sql.set_search_texts({key: sql.search_text(indexing, text, more)})
 
 
 def convert_obstacles(sql: Sql) -> None:

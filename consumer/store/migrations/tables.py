@@ -6,7 +6,7 @@ mirror gets whatever it lacks. If a table's rows belong to a stream, also list i
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from consumer.store.database import POSITION, Sql
@@ -199,6 +199,16 @@ def add_missing(editor: Editor) -> None:
             unique, name, rest = re.findall(r"(UNIQUE )?(\w+) (.*)", index)[0]
             if f"{table.name}_{name}" not in existing:
                 editor.sql.run(f"CREATE {unique}INDEX {table.name}_{name} ON {table.name} {rest}")
+
+
+def paged(sql: Sql, query: str, params: Sequence[Any] = (), after: int = 0) -> Iterator[tuple[Any, ...]]:
+    """Yields all the rows of a query that reads one page. Unlike `Sql.scan`, it lets the caller write meanwhile.
+
+    The query must be in the order of its first column, and its last parameter is the value to start after.
+    """
+    while found := sql.rows(query, [*params, after]):
+        yield from found
+        after = found[-1][0]
 
 
 @contextlib.contextmanager
