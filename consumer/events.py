@@ -19,7 +19,7 @@ from consumer.errors import Misconfigured, NoStream, Retryable
 from consumer.model import Record
 from consumer.reasons import NOT_LOADED, NOT_VERIFIED, is_recent
 from consumer.store import log, schema
-from consumer.store.database import Database, NoMirror, Sql
+from consumer.store.database import Database, Denied, NoMirror, Sql
 from consumer.store.records import records_at
 from consumer.text import listed
 
@@ -106,6 +106,7 @@ class Follower:
         """Returns the next events. It returns none if there are none within `timeout` seconds, or once it is stopped.
 
         It waits for a destination that is down or gone. At the timeout it then raises, as it may have missed events.
+        Once it has read the mirror, it also waits for a missing privilege, since a restore may be under way.
         """
         deadline, warned = time.monotonic() + (math.inf if timeout is None else timeout), False
         while not self.stopped():
@@ -113,8 +114,9 @@ class Follower:
             try:
                 if (events := self._read(waiting=not late)) or late:
                     return events
-            except (Retryable, NoMirror) as error:
-                if late:
+            except (Retryable, NoMirror, Denied) as error:
+                has_read = self._served_at or self._idle_at
+                if late or (isinstance(error, Denied) and not has_read):
                     raise
                 if not warned:
                     log_event(logging.WARNING, "destination_unreachable", f"{error.message} Trying again.")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from consumer.errors import ConsumerError
+from consumer.errors import ConsumerError, Misconfigured
 from consumer.model import Db, Indexing
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ UNFORESEEN = (
 
 class NoMirror(ConsumerError):
     """Nothing has been stored at the destination yet."""
+
+
+class Denied(Misconfigured):
+    """The database's user lacks a privilege. That also happens during a restore, which sets owners and grants late."""
 
 
 class Dialect(NamedTuple):

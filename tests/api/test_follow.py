@@ -119,6 +119,23 @@ def test_a_waiting_follower_outlasts_a_restore_of_the_mirror(world):
         assert waiting.result(20) == [("reset", None), ("put", None), ("put", None)]
 
 
+@pytest.mark.postgres
+def test_a_follower_that_has_read_waits_while_a_restore_has_yet_to_return_its_privileges(world, cluster, caplog):
+    loaded(world, 2)
+    give_table = f"ALTER TABLE {world.destination.schema}.witness_streams OWNER TO"
+    with ThreadPoolExecutor(1) as threads, reader(world) as mirror:
+        following = mirror.follow(STREAM)
+        list(islice(following, 2))
+        cluster.admin(f"{give_table} admin")
+        with pytest.raises(Misconfigured, match="permission denied"):
+            next(mirror.follow(STREAM))  # One that has never read may really lack a grant.
+        waiting = threads.submit(lambda: actions(islice(following, 1)))
+        eventually(lambda: waiting.done() or "permission denied" in caplog.text)
+        cluster.admin(f"{give_table} worker")
+        world.source.create(), world.once()
+        assert waiting.result(20) == [("put", None)]
+
+
 @pytest.mark.both
 def test_a_halt_holds_only_its_own_stream_and_corrections_follow_the_resumption(world):
     world.add_stream("other", "buyer")

@@ -13,7 +13,7 @@ from psycopg.sql import Identifier
 
 from consumer.errors import ConsumerError, Misconfigured, Retryable
 from consumer.store import Access, schema
-from consumer.store.database import UNFORESEEN, Lock, NoMirror, Sql
+from consumer.store.database import UNFORESEEN, Denied, Lock, NoMirror, Sql
 from consumer.store.migrations import migrate, require_free_names
 from consumer.store.postgres.editor import PostgresEditor, catch_up_sequences
 from consumer.store.postgres.session import OWN_SETTINGS, SILENCE_LIMIT, Session, lock_key, lost_race_to_create
@@ -314,7 +314,7 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
     if lost_race_to_create(error):
         return Retryable(f"{label_of(parameters)}: another transaction created the same table or index first.")
     if isinstance(error, errors.InsufficientPrivilege):
-        return Misconfigured(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
+        return Denied(f"{said} Give this user a schema that it owns, and name it in destination.schema.")
     if isinstance(error, errors.DependentObjectsStillExist):
         detail = (error.diag.message_detail or "").partition("\n")[0]
         return Misconfigured(f"{said} {detail}. Nothing has changed. Have that read a public view, and start again.")
