@@ -17,11 +17,9 @@ from typing import Any
 
 from pydantic import ValidationError, create_model
 from pydantic_core import ErrorDetails
-from pydantic_settings import EnvSettingsSource, SettingsError
 
 from consumer import registry
 from consumer.base.files import read_text
-from consumer.config import values
 from consumer.config.settings import BaseGroup, BaseStream, Config, Remote, Section, SinkSettings, WebhookSettings
 from consumer.errors import Misconfigured
 
@@ -65,17 +63,15 @@ def from_dict(settings: Mapping[str, Any]) -> Config:
 def validated(settings: dict[str, Any], name: str, folder: Path, overriding: list[str]) -> Config:
     """Returns the config for these settings. `name` and the `overriding` variables are for the error's message."""
     settings = with_defaults(settings)
+    # A misspelt section is reported alone, since the mistakes that follow from it could crowd it out.
     if unknown := {str(key) for key in settings} - set(Config.model_fields):
         raise Misconfigured(f"Correct the config {name}: {unknown_setting((min(unknown),))}")
-    reset = values.folder.set(folder)
     try:
-        return Config(**settings)
+        return Config.model_validate(settings, context=folder)
     except ValidationError as error:
         mistakes = dict.fromkeys(describe_mistake(mistake) for mistake in error.errors()[:MISTAKES_SHOWN])
         overrides = [f"These variables override it: {', '.join(overriding)}."] if overriding else []
         raise Misconfigured("\n  ".join([f"Correct the config {name}:", *mistakes, *overrides])) from None
-    finally:
-        values.folder.reset(reset)
 
 
 def toml_advice(text: str, error: ValueError) -> str:
@@ -101,9 +97,16 @@ def settings_from_environment() -> dict[str, Any]:
     """Returns the settings that environment variables give, as nested tables."""
     if not config_variables():
         return {}
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError  # It is slow to import.
+
     # A variable is text or JSON by its setting's type, so the parser must know every source's settings.
     tables: Any = GenericAlias(dict, (str, reduce(operator.or_, stream_classes())))
-    source = EnvSettingsSource(create_model("Typed", __base__=Config, streams=(tables, {}), groups=(tables, {})))
+    bases: Any = (Config, BaseSettings)
+    source = EnvSettingsSource(
+        create_model("Typed", __base__=bases, streams=(tables, {}), groups=(tables, {})),
+        env_prefix="CONSUMER_",
+        env_nested_delimiter="__",
+    )
     source.env_vars = {name.lower(): os.environ[name] for name in config_variables()}
     for name in config_variables():
         if name.removeprefix("CONSUMER_").partition("__")[0].lower() not in Config.model_fields:

@@ -13,9 +13,19 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from consumer import registry
 from consumer.base import selection
@@ -91,7 +101,7 @@ class Remote(Section):
 
     @model_validator(mode="after")
     def require_encryption(self) -> Self:
-        local = values.is_loopback(self.url) and values.is_loopback(self.proxy or self.url)
+        local = values.is_loopback(self.url) and (self.proxy is None or values.is_loopback(self.proxy))
         if self.url.startswith("http:") and not local and not self.allow_plain_http:
             raise ValueError("uses plain http off loopback. Use https, or set allow_plain_http = true")
         return self
@@ -191,30 +201,27 @@ class SinkSettings(Section):
 
     def endpoint(self) -> Endpoint:
         """Returns the endpoint to connect to, after reading the named files. The URL of a user's own sink is empty."""
-        url = read_secret("sink's URL", self.url_file) if self.url_file else self.url or ""
-        if self.url_file and (mistake := self._mistake_in(url)):
-            raise Misconfigured(f"The URL in {self.url_file} {mistake}.")
-        return Endpoint(url, TlsFiles.read(self.ca_file, self.client_cert_file, self.client_key_file))
+        return Endpoint(self._checked_url(), TlsFiles.read(self.ca_file, self.client_cert_file, self.client_key_file))
 
     def keyspace(self) -> tuple[object, ...] | None:
         """Returns a value that is equal for two sinks that would write a stream to the same keys of one Redis."""
+        if self.sink:
+            return None
         try:
-            url = read_secret("sink's URL", self.url_file) if self.url_file else self.url
+            parts = urlsplit(self._checked_url())
         except Misconfigured:  # Most commands need no sink, and those that do will report this.
-            url = None
-        if url is None or self._mistake_in(url):
-            return (self.url_file, self.prefix) if self.url_file else None
-        parts = urlsplit(url)
+            return self.url_file, self.prefix
         return parts.hostname, parts.port or 6379, int(parts.path[1:] or 0), self.prefix
+
+    def _checked_url(self) -> str:
+        url = read_secret("sink's URL", self.url_file) if self.url_file else self.url or ""
+        if self.url_file and (mistake := self._mistake_in(url)):
+            raise Misconfigured(f"The URL in {self.url_file} {mistake}.")
+        return url
 
     def _mistake_in(self, url: str) -> str | None:
         """Returns what is wrong with a Redis URL, or None if it is valid."""
-        try:
-            valid: object = re.fullmatch(r"rediss?://[^/?#\s]+(/\d{0,5})?", url) and urlsplit(url).port != 0
-            valid = valid and (urlsplit(url).hostname or "").encode("idna")
-        except ValueError:
-            valid = False
-        if not valid:
+        if not (re.fullmatch(r"rediss?://[^/?#\s]+(/\d{0,5})?", url) and values.names_a_server(url)):
             return "must be like redis://user:password@host:6379/0, or rediss:// for TLS. Percent-encode the password"
         if (self.ca_file or self.client_cert_file or self.client_key_file) and not url.startswith("rediss:"):
             return "must start with rediss://, since the sink has certificates"
@@ -384,49 +391,38 @@ class BaseGroup(BaseStream):
     def stream(self, member: Member) -> BaseStream: ...
 
 
-def validate_for_source(table: Any, *, group: bool = False) -> Any:
+def validate_for_source(
+    table: Any, as_declared: ValidatorFunctionWrapHandler, info: ValidationInfo, *, group: bool = False
+) -> Any:
     """Reads a stream's or a group's table with the settings class of the source that it names."""
     if not isinstance(table, dict):
-        return table
+        return as_declared(table)
     if str(table.get("source")) not in registry.NAMES:
         raise PydanticCustomError("unknown_source", "names no source")
     stream = registry.descriptor(table["source"]).settings()
     if (kind := stream.group_class() if group else stream) is None:
         raise ValueError(f"{table['source']} has no scopes to make a group of. Move it to [streams]")
-    return kind.model_validate(table)
+    return kind.model_validate(table, context=info.context)
 
 
-class Config(BaseSettings):
-    """The whole config, after validation."""
-
-    model_config = SettingsConfigDict(env_prefix="CONSUMER_", env_nested_delimiter="__", extra="forbid")
+class Config(BaseModel, extra="forbid"):
+    """The whole config. It is validated with the config's folder as the context, since relative paths start there."""
 
     destination: DestinationSettings
     ops: Ops = Field(default_factory=Ops)
     receiver: Receiver | None = None
     defaults: dict[str, dict[str, Any]] = {}
-    streams: dict[values.Name, Annotated[BaseStream, BeforeValidator(validate_for_source)]] = {}
-    groups: dict[values.GroupName, Annotated[BaseGroup, BeforeValidator(partial(validate_for_source, group=True))]] = {}
+    streams: dict[values.Name, Annotated[BaseStream, WrapValidator(validate_for_source)]] = {}
+    groups: dict[values.GroupName, Annotated[BaseGroup, WrapValidator(partial(validate_for_source, group=True))]] = {}
     webhooks: dict[values.Name, WebhookSettings] = {}
     sinks: dict[values.Name, SinkSettings] = {}
     _folder: Path = Path()
     _members: dict[str, Member] = {}
     _handlers: dict[str, Any] = {}
 
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return (init_settings,)  # `load` has already merged the environment into these.
-
     @model_validator(mode="after")
-    def check_consistency(self) -> Self:
-        self._folder = values.folder.get()
+    def check_consistency(self, info: ValidationInfo) -> Self:
+        self._folder = Path(info.context or ".")
         bound: dict[str, str] = {}
         for name, stream in self.streams.items():
             if (twin := bound.setdefault(repr(stream.binding), name)) != name:

@@ -2,26 +2,22 @@
 
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from consumer.net import network
 from consumer.text import UNPRINTABLE
 
-folder: ContextVar[Path] = ContextVar("folder", default=Path())
-"""The folder of the config that is being read. Relative paths start there."""
 
-
-def beside_config(path: Path) -> Path:
-    """Expands `~`, and resolves a relative path from the config's folder."""
+def beside_config(path: Path, info: ValidationInfo) -> Path:
+    """Expands `~`, and resolves a relative path from the config's folder, which is the validation's context."""
     if UNPRINTABLE.search(str(path)):
         raise ValueError("must not hold control characters; write a path with backslashes in 'single quotes'")
     try:
-        return folder.get() / path.expanduser()
+        return Path(info.context or ".") / path.expanduser()
     except RuntimeError:
         raise ValueError("starts with a home folder that does not exist") from None
 
@@ -58,17 +54,21 @@ def matching(pattern: str, wanted: str) -> Callable[[str], str]:
     return check
 
 
+def names_a_server(url: str) -> bool:
+    """Returns whether a URL has a host name and a port that a connection could use."""
+    try:
+        parts = urlsplit(url)
+        return parts.port != 0 and bool((parts.hostname or "").encode("idna"))
+    except ValueError:
+        return False
+
+
 def http_url(value: str) -> str:
     """Checks an HTTP URL, and returns it with its scheme in lower case."""
-    value = value.strip()
-    try:
-        parts = urlsplit(value)
-        valid = parts.scheme in ("http", "https") and parts.port != 0 and (parts.hostname or "").encode("idna")
-    except ValueError:
-        valid = False
-    if not valid or re.search(r"[^!-~]", value):
+    parts = re.fullmatch(r"(?ai)(https?)(://[!-~]+)", value.strip())
+    if not (parts and names_a_server(parts[0])):
         raise ValueError("must be an http:// or https:// URL in ASCII, such as https://host:7474")
-    return parts.scheme + value[len(parts.scheme) :]
+    return parts[1].lower() + parts[2]
 
 
 def base_url(value: str) -> str:
