@@ -21,8 +21,7 @@ from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream, find_halt
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Retryable, Waiting
 from consumer.net.network import Network
-from consumer.ops.overview import TROUBLED_STATES
-from consumer.ops.report import SharedProblem, leftovers_note, stored_overview
+from consumer.ops.overview import TROUBLED_STATES, SharedProblem, leftovers_note, stored_overview
 from consumer.ports import ResumePoint, Source
 from consumer.reasons import Reason, State
 from consumer.sources.steamcall.deliveries import read_keys

@@ -6,8 +6,8 @@ import click
 
 from consumer.app import load
 from consumer.cli import jobs
-from consumer.cli.jobs import command, print_gaps
-from consumer.cli.terminal import cell, config_option, json_option, print_table, say, stream_argument
+from consumer.cli.findings import print_gaps
+from consumer.cli.terminal import cell, command, config_option, json_option, print_table, say, stream_argument
 from consumer.engine.commands import diagnosis
 from consumer.errors import exit_code_of
 from consumer.ops.overview import tally

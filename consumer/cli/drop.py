@@ -9,8 +9,9 @@ from consumer.app import load
 from consumer.app.drop import Drop, carry_out, plan_drop, require_reachable
 from consumer.base.selection import is_glob
 from consumer.cli import jobs
-from consumer.cli.jobs import command, erase_now, open_destination, stored_rows
+from consumer.cli.jobs import erase_now, open_destination, stored_rows
 from consumer.cli.terminal import (
+    command,
     config_option,
     confirm,
     json_option,

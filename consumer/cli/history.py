@@ -13,7 +13,8 @@ from consumer.app import load
 from consumer.base.files import new_file
 from consumer.base.selection import is_glob
 from consumer.cli import jobs
-from consumer.cli.jobs import counts, erase_now, kept_notes, next_after, open_destination, print_causes, stored_rows
+from consumer.cli.findings import counts, kept_notes, next_after, print_causes
+from consumer.cli.jobs import erase_now, open_destination, stored_rows
 from consumer.cli.terminal import (
     config_option,
     confirm,

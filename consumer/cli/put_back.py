@@ -10,8 +10,10 @@ from consumer.app import load
 from consumer.base.files import Key
 from consumer.base.runtime import retry
 from consumer.cli import jobs
-from consumer.cli.jobs import NotApplicable, command, network_on, require_begun, unseen_note
+from consumer.cli.findings import unseen_note
+from consumer.cli.jobs import NotApplicable, network_on, require_begun
 from consumer.cli.terminal import (
+    command,
     config_option,
     json_option,
     key_options,

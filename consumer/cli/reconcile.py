@@ -11,19 +11,9 @@ from consumer.app import load
 from consumer.base.files import Key
 from consumer.base.selection import is_glob
 from consumer.cli import jobs, put_back
-from consumer.cli.jobs import (
-    command,
-    counts,
-    differences,
-    kept_notes,
-    next_after,
-    open_destination,
-    print_causes,
-    print_samples,
-    selected,
-    unseen_note,
-)
-from consumer.cli.terminal import config_option, json_option, key_options, print_json, say, show_text_option
+from consumer.cli.findings import counts, differences, kept_notes, next_after, print_causes, print_samples, unseen_note
+from consumer.cli.jobs import open_destination, selected
+from consumer.cli.terminal import command, config_option, json_option, key_options, print_json, say, show_text_option
 from consumer.config import Config
 from consumer.config.values import identifier
 from consumer.engine.stream import Stream

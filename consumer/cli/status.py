@@ -8,8 +8,7 @@ from consumer.base.selection import is_glob, matching
 from consumer.cli.jobs import selected
 from consumer.cli.terminal import config_option, json_option, print_json, print_table, say
 from consumer.errors import exit_code_of
-from consumer.ops.overview import TROUBLED_STATES, Overview, tally
-from consumer.ops.report import leftovers_note, shared, stored_overview
+from consumer.ops.overview import TROUBLED_STATES, Overview, leftovers_note, shared, stored_overview, tally
 from consumer.ops.status import Status
 from consumer.reasons import State
 from consumer.text import listed

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import select
+import shlex
 import signal
 import sys
 import threading
@@ -162,6 +163,11 @@ def json_pieces(value: object, newline: str) -> Iterator[str]:
         yield from json_pieces(item, newline + "  ")
         comma = ","
     yield newline + closing if comma else closing
+
+
+def command(verb: str, pattern: str, *options: str) -> str:
+    """Returns a command for a message to suggest, in backticks."""
+    return "`" + " ".join(["consumer", verb, shlex.quote(pattern), *options]) + "`"
 
 
 def say(text: str = "", *, colour: str | None = None) -> None:

@@ -6,16 +6,9 @@ import click
 from consumer.app import load
 from consumer.base.selection import is_glob
 from consumer.cli import jobs
-from consumer.cli.jobs import (
-    NotApplicable,
-    command,
-    differences,
-    open_destination,
-    print_samples,
-    require_begun,
-    selected,
-)
-from consumer.cli.terminal import config_option, json_option, say, show_text_option, stream_argument
+from consumer.cli.findings import differences, print_samples
+from consumer.cli.jobs import NotApplicable, open_destination, require_begun, selected
+from consumer.cli.terminal import command, config_option, json_option, say, show_text_option, stream_argument
 from consumer.config import Config
 from consumer.delivery import commands
 from consumer.delivery.sinks.target import SinkTarget

@@ -6,6 +6,8 @@ condition that an alert in deploy/prometheus/rules.yml waits for is a problem he
 
 from __future__ import annotations
 
+import contextlib
+import shlex
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,10 +18,11 @@ import msgspec
 
 from consumer import registry
 from consumer.config import Config
-from consumer.ops.status import Status, trouble_first
-from consumer.reasons import ACTIVATE, STATES, State, commands_in, sentence
-from consumer.store import members, schema
-from consumer.store.database import ERASURE_OBSTACLES, Database, Sql, UnerasedText
+from consumer.ops.status import Status, status_of, stored_statuses
+from consumer.reasons import ACTIVATE, STATES, State, advice_for_all, commands_in, sentence
+from consumer.store import database_of, members, schema
+from consumer.store.database import ERASURE_OBSTACLES, Database, NoMirror, Sql, UnerasedText
+from consumer.store.streams import Progress, Report
 from consumer.text import listed, timestamp
 
 if TYPE_CHECKING:
@@ -117,9 +120,10 @@ class Overview(NamedTuple):
 
 def read_facts(database: Database, sql: Sql, config: Config) -> Facts:
     """Reads the facts from the destination. The code for kept rows and for queues is loaded only if there are any."""
-    problems: list[Problem] = []
-    for seen in config.idle_patterns():
-        problems.append(Problem("config", "A target selects no stream", seen, "correct it, and reload", "outbox-stuck"))
+    problems = [
+        Problem("config", "A target selects no stream", seen, "correct it, and reload", "outbox-stuck")
+        for seen in config.idle_patterns()
+    ]
     problems += overdue_erasure(database.unerased_text(), config.destination.erase_hours, time.time())
     kept: Mapping[str, dict[str, int]] = {}
     queues: Sequence[Queue] = []
@@ -152,7 +156,7 @@ def groups_of(config: Config, looks: Mapping[str, tuple[int | None, str | None]]
 
 def overview_of(statuses: Iterable[Status], facts: Facts, now: float, first: Sequence[Problem] = ()) -> Overview:
     """Works out the problems of these streams. `first` has those of the worker itself, which outrank the rest."""
-    streams = trouble_first(statuses)
+    streams = sorted(statuses, key=lambda it: (STATES.index(it.state), -(it.pending_positions or 0), it.name))
     names = {stream.name for stream in streams}
     queues = [queue for queue in facts.queues if queue.stream in names]
     running = [stream for stream in streams if stream.state not in TROUBLED_STATES]
@@ -167,6 +171,30 @@ def overview_of(statuses: Iterable[Status], facts: Facts, now: float, first: Seq
         *facts.problems,
     ]
     return Overview(streams, queues, facts.groups, problems, now)
+
+
+def stored_overview(config: Config, names: Collection[str] | None = None) -> Overview:
+    """Returns the overview of the named streams, or of all that the config has, from the destination alone."""
+    now, found, facts = time.time(), {}, Facts({}, (), groups_of(config, {}), ())
+    with contextlib.suppress(NoMirror), contextlib.closing(database_of(config, "read")) as db, db.read() as sql:
+        schema.require_current(sql, writing=True)  # If the mirror has moved, that is why its streams have stopped.
+        facts = read_facts(db, sql, config)
+        found = stored_statuses(db, sql, int(now * 1000), facts.kept)
+    unstarted = Report(seen="It has never run here.", advice="run `consumer run`")
+    statuses = (
+        found.get(name) or status_of(name, config.streams[name].source, unstarted, Progress(), {})
+        for name in (config.streams if names is None else names)
+    )
+    idle = (State.STOPPED, State.HALTED, State.BLOCKED, State.WAITING)  # Otherwise another worker runs it.
+    leftovers = sorted(name for name, it in found.items() if name not in config.streams and it.state in idle)
+    return overview_of(statuses, facts, now)._replace(leftovers=leftovers)
+
+
+def leftovers_note(names: Sequence[str]) -> str:
+    return (
+        f"The destination holds streams that this config does not have: {listed(names)}. Their rows stay in the views, "
+        f"and go stale. If no other config follows them, drop each: `consumer drop {names[0]}`."
+    )
 
 
 def state_problem(stream: Status) -> Problem:
@@ -246,6 +274,52 @@ def group_problems(group: GroupStatus, now: float) -> Iterator[Problem]:
         seen = "It has no member. A worker finds members only among the exact grants of the group's own key."
         advice = f"check groups.{group.name}.scopes, then {discover}"
         yield Problem("group", f"Group {group.name} follows nothing", seen, advice, "group-not-growing")
+
+
+class SharedProblem(NamedTuple):
+    """The problems that have one condition and one reason. They are shown together, so one restore is one entry."""
+
+    problems: list[Problem]
+
+    @property
+    def first(self) -> Problem:
+        return self.problems[0]
+
+    @property
+    def streams(self) -> list[str]:
+        return [name for problem in self.problems for name in problem.streams]
+
+    @property
+    def title(self) -> str:
+        if not (streams := self.streams):
+            return self.first.condition
+        others = f" and {len(streams) - 1:,} more are" if len(streams) > 1 else " is"
+        return f"{streams[0]}{others} {self.first.condition}"
+
+    def causes(self) -> dict[str, list[str]]:
+        """Returns each distinct thing that was seen, with the streams that saw it."""
+        found = defaultdict[str, list[str]](list)
+        for problem in self.problems:
+            found[problem.seen] += problem.streams
+        return found
+
+    def steps(self, pattern: str = "*") -> list[tuple[str, str]]:
+        """Returns labelled advice: first the one command for all the streams, if there is one, and then the first's."""
+        first = self.first
+        if len({problem.advice for problem in self.problems}) == 1:
+            return [("Next", first.advice)] if first.advice else []
+        for_all = ADVICE.get(first.condition, "").format(stream=shlex.quote(pattern))
+        if first.reason:
+            for_all = advice_for_all(pattern, [first.reason] * len(self.problems)) or ""
+        steps = [(f"Next, for all {len(self.problems):,}", for_all), (f"For {first.streams[0]} alone", first.advice)]
+        return [(label, advice) for label, advice in steps if advice]
+
+
+def shared(problems: Iterable[Problem]) -> list[SharedProblem]:
+    alike = defaultdict[tuple[str, str | None], list[Problem]](list)
+    for problem in problems:
+        alike[problem.condition, problem.reason].append(problem)
+    return [SharedProblem(each) for each in alike.values()]
 
 
 def tally(states: Iterable[str]) -> dict[str, int]:

@@ -19,11 +19,12 @@ from consumer.ops.overview import (
     Backlogs,
     Overview,
     Problem,
+    SharedProblem,
     age,
     duration,
+    shared,
     tally,
 )
-from consumer.ops.report import SharedProblem, shared
 from consumer.ops.status import Status
 from consumer.reasons import STATES, State
 from consumer.text import completed, completed_command, listed, printable, timestamp
@@ -229,7 +230,7 @@ def table(overview: Overview, backlogs: Mapping[str, Backlogs]) -> Html:
     for problem in overview.problems:
         for name in problem.streams:
             problems[name].append(problem)
-    streams = sorted(overview.streams, key=lambda it: (not problems[it.name], STATES.index(State(it.state)), it.name))
+    streams = sorted(overview.streams, key=lambda it: (not problems[it.name], STATES.index(it.state), it.name))
     head = tag("thead", tag("tr", *(tag("th", column, scope="col") for column in ("Stream", "State", *FIGURES))))
     bodies = (rows(it, problems[it.name], backlogs.get(it.name, ()), overview.now) for it in streams)
     return tag("table", head, *bodies, id="streams", data_live="")

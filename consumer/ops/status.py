@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from consumer import registry
-from consumer.reasons import STATES, State, sentence
+from consumer.reasons import State, sentence
 from consumer.store import streams
 from consumer.store.database import Database, Sql
 from consumer.store.sqlite.locks import LateReports
@@ -110,7 +110,3 @@ def locked_out(sql: Sql, rows: Iterable[StreamRow], now_millis: int) -> dict[str
         for row in silent
         if row.owner and row.lock in alive
     }
-
-
-def trouble_first(statuses: Iterable[Status]) -> list[Status]:
-    return sorted(statuses, key=lambda it: (STATES.index(State(it.state)), -(it.pending_positions or 0), it.name))
