@@ -57,7 +57,8 @@ def drop(name: str, everywhere: bool, path: Path, yes: bool, as_json: bool) -> N
         total = describe_holdings(it.holdings for it in drops.values())
         for row in rows.values():
             if everywhere:
-                require_reachable(config, drops[row.name], warn)
+                with jobs.explained(row.name):
+                    require_reachable(config, drops[row.name], warn)
             elif row.progress.drop_everywhere and not yes:  # This would leave the records in the receivers.
                 raise ConsumerError(
                     f"A drop of {row.name} from everywhere has begun, and without --everywhere its records would stay "

@@ -81,16 +81,13 @@ def run_job(job: Callable[[Network], Awaitable[T]]) -> T:
     return asyncio.run(main())
 
 
-@contextlib.contextmanager
-def open_destination(config: Config, name: str, access: Access) -> Iterator[Database]:
+def open_destination(config: Config, name: str, access: Access) -> contextlib.closing[Database]:
     """Opens the destination for a command on this name or glob. The stream need not be in the config."""
     try:
-        database = database_of(config, access)
+        return contextlib.closing(database_of(config, access))
     except NoMirror:
         selected(config.streams, name)  # A misspelt name is the likelier mistake, so it is reported first.
         raise
-    with contextlib.closing(database), explained(name):
-        yield database
 
 
 def stored_rows(sql: Sql, config: Config, pattern: str, *, dropped: bool = False) -> dict[str, StreamRow]:

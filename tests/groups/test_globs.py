@@ -107,6 +107,15 @@ def test_effects_are_refilled_retired_and_emptied_beside_a_worker(world):
     assert names(world, ALL) == names(world, member(2)) == [member(2)]
 
 
+def test_a_drop_that_lacks_a_handler_names_the_stream_and_not_the_glob(world):
+    """With the glob, the suggested command would also retire the handlers that the config still has."""
+    use_handler(world, COPYING)
+    loaded(world, 2)
+    del world.config["groups"]["support"]["handler"]
+    refusal = world.run("drop", ALL, "--everywhere", "--yes", code=4).err
+    assert f"`consumer detach {member(0)} handler" in refusal
+
+
 def test_a_glob_that_matches_nothing_is_refused(world):
     loaded(world, 1)
     plain = ("status", "diagnose", "reconcile", "resume", "verify", "audit", "history", "put-back")
