@@ -36,6 +36,7 @@ class Stage:
     def __init__(self, folder: Path, world: World) -> None:
         self.folder, self.qilbee, self.server = folder, world.qilbee, world.servers["qilbeedb"]
         self.source = world.qilbee.partition()
+        self.before_restore = Counter[str]()  # The server's contents, which the repair must bring back.
         self._worker: subprocess.Popen[bytes] | None = None
         # The user's own settings must not reach these processes, or point them at a real mirror.
         self._environment = {name: it for name, it in os.environ.items() if not name.upper().startswith("CONSUMER_")}
@@ -112,7 +113,7 @@ def staged(records: int) -> Iterator[Stage]:
         options = Options(Path(name), records=records, mix="creates", ops_listen="127.0.0.1:0")
         with running(options) as world:
             with (options.directory / "config.toml").open("a") as config:
-                config.write("poll_seconds = 0.1\ncommit_seconds = 0.1\n")  # so that nobody waits for a timer
+                config.write("poll_seconds = 0.1\ncommit_seconds = 0.1\n")  # Nobody then waits for a timer.
             stage = Stage(options.directory, world)
             try:
                 yield stage
@@ -123,122 +124,119 @@ def staged(records: int) -> Iterator[Stage]:
 PAUSE_SECONDS = 0.4
 
 
-class Narrator:
-    """Prints the demo's story. On a terminal it pauses, so that a person can read along."""
+def pause(beats: float) -> None:
+    """Waits if the output is a terminal, so that a person can read along."""
+    if sys.stdout.isatty():
+        time.sleep(PAUSE_SECONDS * beats)
 
-    def __init__(self) -> None:
-        self._chapters, self._pause = 0, PAUSE_SECONDS if sys.stdout.isatty() else 0
-        self._width = min(110, shutil.get_terminal_size((110, 24)).columns)
 
-    def chapter(self, title: str) -> None:
-        time.sleep(self._pause)
-        self._chapters += 1
-        click.secho(f"\n{self._chapters}. {title}", bold=True, fg="cyan")
+def width() -> int:
+    return min(110, shutil.get_terminal_size((110, 24)).columns)
 
-    def tell(self, text: str, colour: str | None = None) -> None:
-        for line in textwrap.wrap(text, self._width - 3):
-            say(f"   {line}", colour=colour)
-        time.sleep(self._pause / 2)
 
-    def prove(self, text: str) -> None:
-        self.tell(text, "green")
+def tell(text: str, colour: str | None = None) -> None:
+    """Prints a line of the story. A claim that has just been checked is green."""
+    for line in textwrap.wrap(text, width() - 3):
+        say(f"   {line}", colour=colour)
+    pause(0.5)
 
-    def show(self, command: str, output: str) -> None:
-        click.secho(f"   $ {command}", bold=True)
-        for line in re.sub(r" --config [^`]+`", "`", output).splitlines():  # The demo's config will be deleted.
-            if "  " in line:  # This is a table's row, which must not wrap.
-                say(f"     {line}"[: self._width])
-            else:
-                for part in textwrap.wrap(line, self._width - 5, break_on_hyphens=False):
-                    say(f"     {part}")
-        time.sleep(self._pause * 2)
+
+def show_command(stage: Stage, *words: str, code: int = 0) -> None:
+    """Runs a command, and prints it with its output as if a person had typed it."""
+    output = stage.command(*words, code=code)
+    click.secho(f"   $ consumer {' '.join(words)}", bold=True)
+    for line in re.sub(r" --config [^`]+`", "`", output).splitlines():  # The demo's config will be deleted.
+        if "  " in line:  # This is a table's row, which must not wrap.
+            say(f"     {line}"[: width()])
+        else:
+            for part in textwrap.wrap(line, width() - 5, break_on_hyphens=False):
+                say(f"     {part}")
+    pause(2)
+
+
+def prove_in_step(stage: Stage, verdict: str) -> None:
+    stage.until_in_step()
+    records, position = len(stage.mirror()), stage.checkpoint()
+    tell(f"{verdict}: all {records:,} records equal the server's, at position {position:,}.", "green")
 
 
 REFUND = "Refund approved for order POL-358"
 WRITES_SINCE = 400
 
 
-class Story:
-    """Tells the demo, with one method for each chapter."""
+def load(stage: Stage) -> None:
+    tell(f"A stand-in QilbeeDB at {stage.server.url} holds {len(stage.source.visible()):,} records.")
+    tell(f"Started `consumer run` as process {stage.start_worker()}.")
+    prove_in_step(stage, "Loaded")
 
-    def __init__(self, stage: Stage, narrator: Narrator) -> None:
-        self._stage, self._source, self._narrator = stage, stage.source, narrator
-        self._before_restore: Counter[str] = Counter()
 
-    def load(self) -> None:
-        self._narrator.chapter("A worker mirrors a source")
-        self._narrator.tell(
-            f"A stand-in QilbeeDB at {self._stage.server.url} holds {len(self._source.visible()):,} records."
-        )
-        self._narrator.tell(f"Started `consumer run` as process {self._stage.start_worker()}.")
-        self._in_step("Loaded")
+def kill(stage: Stage) -> None:
+    before = stage.checkpoint()
+    stage.server.latency = 0.02  # With this delay, catching up takes long enough to interrupt.
+    with stage.qilbee.lock:
+        written = stage.source.write(6000, "mixed")
+    stage.until(lambda: stage.checkpoint() != before, "follow")
+    stage.kill_worker()
+    stage.server.latency = 0
+    tell(f"{len(written):,} changes arrived. kill -9 left {stage.differing():,} records out of step.")
+    tell(f"Started it again as process {stage.start_worker()}.")
+    prove_in_step(stage, "Nothing lost")
 
-    def kill(self) -> None:
-        stage, before = self._stage, self._stage.checkpoint()
-        self._narrator.chapter("It is killed in mid-flight")
-        stage.server.latency = 0.02  # a network, so that catching up takes long enough to interrupt
-        with stage.qilbee.lock:
-            written = self._source.write(6000, "mixed")
-        stage.until(lambda: stage.checkpoint() != before, "follow")
-        stage.kill_worker()
-        stage.server.latency = 0
-        self._narrator.tell(
-            f"{len(written):,} changes arrived. kill -9 left {stage.differing():,} records out of step."
-        )
-        self._narrator.tell(f"Started it again as process {stage.start_worker()}.")
-        self._in_step("Nothing lost")
 
-    def restore(self) -> None:
-        stage, source = self._stage, self._source
-        self._narrator.chapter("The source is restored from a backup")
-        backup, backed_up = stage.qilbee.backup(), source.tip
-        source.create(REFUND, tags=["billing"])
-        for _ in range(3):
-            source.write(100, "mixed")
-            stage.until_in_step()
-        self._before_restore = contents(source.visible())
-        self._narrator.tell(f"A backup is taken at position {backed_up:,}. The worker follows on to {source.tip:,}.")
-        with stage.qilbee.lock:
-            stage.qilbee.restore(backup)
-            source.write(WRITES_SINCE, "creates")
-        stage.server.drop_connections()
-        self._narrator.tell(f"The server goes back to the backup, and new writes take it to {source.tip:,}.")
-        stage.until(lambda: stage.state() == State.HALTED, "halt")
-        found = stage.report("diagnose", STREAM, code=Halt.exit_code)
-        self._narrator.tell(
-            f"Its checkpoint looks healthy: {found['checkpoint_status']}, {found['pending_positions']:,} pending. "
-            f"Yet {stage.differing():,} records now differ."
-        )
-        self._narrator.prove(f"The worker's own witness knows better. It has halted: {found['reason']}.")
+def restore(stage: Stage) -> None:
+    source = stage.source
+    backup, backed_up = stage.qilbee.backup(), source.tip
+    source.create(REFUND, tags=["billing"])
+    for _ in range(3):
+        source.write(100, "mixed")
+        stage.until_in_step()
+    stage.before_restore = contents(source.visible())
+    tell(f"A backup is taken at position {backed_up:,}. The worker follows on to {source.tip:,}.")
+    with stage.qilbee.lock:
+        stage.qilbee.restore(backup)
+        source.write(WRITES_SINCE, "creates")
+    stage.server.drop_connections()
+    tell(f"The server goes back to the backup, and new writes take it to {source.tip:,}.")
+    stage.until(lambda: stage.state() == State.HALTED, "halt")
+    found = stage.report("diagnose", STREAM, code=Halt.exit_code)
+    tell(
+        f"Its checkpoint looks healthy: {found['checkpoint_status']}, {found['pending_positions']:,} pending. "
+        f"Yet {stage.differing():,} records now differ."
+    )
+    tell(f"The worker's own witness knows better. It has halted: {found['reason']}.", "green")
 
-    def diagnose(self) -> None:
-        self._narrator.chapter("The operator looks")
-        self._type("diagnose", STREAM, code=Halt.exit_code)
-        self._type("reconcile", STREAM)
 
-    def repair(self) -> None:
-        self._narrator.chapter("One command repairs the mirror, and gives the server its lost writes back")
-        self._type("reconcile", STREAM, "--apply", "--evidence", "INC-1234", "--put-back", "--key-file", "writer.key")
-        self._in_step("In step")
-        now = contents(self._source.visible())
-        if not (self._before_restore <= now and now.total() == self._before_restore.total() + WRITES_SINCE):
-            raise ConsumerError("The server does not hold exactly what it had before the restore, and what came since.")
-        lost = self._stage.report("history", STREAM)["put_back"]
-        self._narrator.prove(f"All {lost:,} lost writes are back, and the {WRITES_SINCE} made since are untouched.")
-        self._narrator.tell(f'Among them is "{REFUND}".')
+def diagnose(stage: Stage) -> None:
+    show_command(stage, "diagnose", STREAM, code=Halt.exit_code)
+    show_command(stage, "reconcile", STREAM)
 
-    def report(self) -> None:
-        self._narrator.chapter("One command proves it, and another reports on the incident")
-        self._type("verify", STREAM)
-        self._type("history", STREAM, "--evidence", "INC-1234")
 
-    def _in_step(self, verdict: str) -> None:
-        self._stage.until_in_step()
-        records, position = len(self._stage.mirror()), self._stage.checkpoint()
-        self._narrator.prove(f"{verdict}: all {records:,} records equal the server's, at position {position:,}.")
+def repair(stage: Stage) -> None:
+    show_command(
+        stage, "reconcile", STREAM, "--apply", "--evidence", "INC-1234", "--put-back", "--key-file", "writer.key"
+    )
+    prove_in_step(stage, "In step")
+    now = contents(stage.source.visible())
+    if not (stage.before_restore <= now and now.total() == stage.before_restore.total() + WRITES_SINCE):
+        raise ConsumerError("The server does not hold exactly what it had before the restore, and what came since.")
+    lost = stage.report("history", STREAM)["put_back"]
+    tell(f"All {lost:,} lost writes are back, and the {WRITES_SINCE} made since are untouched.", "green")
+    tell(f'Among them is "{REFUND}".')
 
-    def _type(self, *words: str, code: int = 0) -> None:
-        self._narrator.show(" ".join(["consumer", *words]), self._stage.command(*words, code=code))
+
+def report(stage: Stage) -> None:
+    show_command(stage, "verify", STREAM)
+    show_command(stage, "history", STREAM, "--evidence", "INC-1234")
+
+
+CHAPTERS = {
+    "A worker mirrors a source": load,
+    "It is killed in mid-flight": kill,
+    "The source is restored from a backup": restore,
+    "The operator looks": diagnose,
+    "One command repairs the mirror, and gives the server its lost writes back": repair,
+    "One command proves it, and another reports on the incident": report,
+}
 
 
 def contents(records: Mapping[str, str]) -> Counter[str]:
@@ -255,14 +253,15 @@ def demo() -> None:
     \b
     Example: consumer demo
     """
-    for number in (signal.SIGTERM, signal.SIGHUP):  # These then clean up as Ctrl-C does.
-        signal.signal(number, signal.default_int_handler)
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # These then clean up as Ctrl-C does.
+        signal.signal(ending, signal.default_int_handler)
     started = time.monotonic()
     try:
         with staged(records=2000) as stage:
-            story = Story(stage, Narrator())
-            for chapter in (story.load, story.kill, story.restore, story.diagnose, story.repair, story.report):
-                chapter()
+            for number, (title, chapter) in enumerate(CHAPTERS.items(), 1):
+                pause(1)
+                click.secho(f"\n{number}. {title}", bold=True, fg="cyan")
+                chapter(stage)
     except KeyboardInterrupt:
         raise ConsumerError("Interrupted. The worker is stopped, and its files are deleted.") from None
     say()
