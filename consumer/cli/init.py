@@ -28,7 +28,7 @@ GROUP_NAME = "agents"
 async def find_streams(source: str, network: Network, connection: Table, asked: Asked) -> dict[str, Table]:
     """Returns the settings of each stream that the key can follow, by name."""
     descriptor, streams = registry.descriptor(source), dict[str, Table]()
-    for words, table in await descriptor.discover(network, {"source": source} | connection, asked):
+    for words, table in await descriptor.discover(network, connection, asked):
         name = unused_name("-".join(re.findall("[a-z0-9]+", folded(words))) or descriptor.view.name, streams)
         descriptor.settings().from_options(descriptor.settings().implied(name) | table)
         streams[name] = table
@@ -159,14 +159,18 @@ def init(
     variable = registry.descriptor(source).settings().model_fields["api_key_env"].default
     if not (key_file or key_env or os.environ.get(variable, "").strip()):
         raise Misconfigured(f"${variable} is not set. Put the key in it, or name its file with --key-file.")
-    given: Table = {"url": url, "allow_plain_http": allow_plain_http, "ca_file": ca_file, "proxy": proxy}
-    given |= {"api_key_file": key_file, "api_key_env": key_env}
-    given |= {"client_cert_file": client_cert_file, "client_key_file": client_key_file}
-    given |= {
+    given: Table = {
+        "allow_plain_http": allow_plain_http,
+        "ca_file": ca_file,
+        "proxy": proxy,
+        "api_key_file": key_file,
+        "api_key_env": key_env,
+        "client_cert_file": client_cert_file,
+        "client_key_file": client_key_file,
         "headers": by_name("--header", headers, str),
         "header_files": by_name("--header-file", header_files, Path),
     }
-    connection = {"url": url} | {setting: value for setting, value in given.items() if value}
+    connection = {"source": source, "url": url} | {setting: value for setting, value in given.items() if value}
 
     async def job(network: Network) -> tuple[dict[str, Table], bool]:
         """Returns the tables to write, and whether a worker can find its streams without `consumer discover`."""
@@ -178,7 +182,7 @@ def init(
                 raise Misconfigured(
                     "This source has no scopes to make a group of. Give each option once, with no glob."
                 )
-            table, found = await first_group(network, {"source": source} | connection, globs)
+            table, found = await first_group(network, connection, globs)
             return {GROUP_NAME: table}, found
         except Blocked as blocked:  # Its usual advice would need a config.
             raise Misconfigured(f"{blocked.message} Check the URL, the key and --source.") from None

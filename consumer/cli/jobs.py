@@ -211,8 +211,6 @@ def on_each(
                 require_begun(await stream.stored(), "work on")
             raise
 
-    if not names:
-        return Outcome(names, {}, {})
     with open_destination(config, pattern, access) as database:
         return for_each(pattern, names, on_stream, label)
 
@@ -225,15 +223,15 @@ def report(
     step: str | None = None,
     *,
     as_json: bool,
+    show: Callable[[Result], None],
     code: int = 0,
-    show: Callable[[Result], None] | None = None,
 ) -> NoReturn:
     """Prints the outcome, and exits with the worst of `code` and the failures' codes.
 
     `show` prints the result for a plain name. The columns, the total and the step are for a glob.
     """
     names, done, failed, unloaded = outcome
-    if show and not is_glob(pattern):
+    if not is_glob(pattern):
         print_json(done[pattern]) if as_json else show(done[pattern])
     elif as_json:
         more = {"never_loaded": unloaded} if unloaded else {}

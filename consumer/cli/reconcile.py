@@ -178,7 +178,7 @@ def report(pattern: str, outcome: jobs.Outcome, request: Request, as_json: bool)
     causes, totals, done = outcome.merged("causes"), outcome.totals(KINDS), outcome.done
     revived = sum(it.get("revived", 0) for it in done.values())
     put_backs = outcome._replace(done={name: it["put_back"] for name, it in done.items() if "put_back" in it})
-    losses_known = any(causes.values()) or not outcome.failed  # a stream that failed may have lost something
+    losses_known = any(causes.values()) or not outcome.failed  # A stream that failed may have lost something.
     if request.applying:
         notes = [f"Reconciled {jobs.counted(outcome)}: {counts(totals)}."]
         notes += ["A running worker carries on by itself."] if done else []
@@ -191,8 +191,11 @@ def report(pattern: str, outcome: jobs.Outcome, request: Request, as_json: bool)
         notes += kept_notes(causes, "It would keep", revived) if losses_known else []
         notes += plan_notes(causes, request, *done.values())
         step = request.next_step(revived)
-    columns = {**jobs.fields(*KINDS), "kept": lambda it: sum(it.get("causes", {}).values())}
-    columns["revived"] = lambda it: it.get("revived", 0)
+    columns = {
+        **jobs.fields(*KINDS),
+        "kept": lambda it: sum(it.get("causes", {}).values()),
+        "revived": lambda it: it.get("revived", 0),
+    }
     code = put_back.report_failures(put_backs)
     show = partial(print_outcome if request.applying else print_plan, request=request)
     jobs.report(

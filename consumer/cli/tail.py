@@ -77,7 +77,7 @@ def tail(name: str, position: int | None, once: bool, private: bool, path: Path,
                 last_warning = warn_if_new(f"{error.message} Trying again.", last_warning)
                 continue
             for stream in [event.stream for event in events if event.action == "reset"]:
-                warn_if_new(f"The mirror of {stream} was restored, rebuilt or dropped. Its log follows in full.", None)
+                warn(f"The mirror of {stream} was restored, rebuilt or dropped. Its log follows in full.")
             click.echo("".join(f"{line_of(event, as_json)}\n" for event in events if event.record_id), nl=False)
             if not events:
                 last_warning = warn_if_new(idle_warning(states), last_warning)
