@@ -65,7 +65,7 @@ async def plan(stream: Stream) -> dict[str, Any]:
         ids = {kind: [r.record_id for r in getattr(found, kind)] for kind in ("added", "changed")}
         for kind, keys in (ids | {"removed": found.removed}).items():
             pending.counts[kind] += len(keys)
-            if shown := keys[: findings.saved.room(kind)]:
+            if shown := keys[: pending.room(kind)]:
                 ours = await stream.records(lambda mirror: mirror.texts(shown))
                 for key in shown:
                     pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))

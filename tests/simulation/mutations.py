@@ -147,7 +147,7 @@ MUTATIONS = {
     "a stream that joins at the present is replayed": ("elif opening and", "elif False and", "joins_at_the_present"),
     "events before a failure are applied": ("await self._buffer.drained()\n            raise", "raise", "came_with_the_recovery_frame"),
     "another project's event halts": ("if data.project_id != project_id:", "if False:", "another_projects_event"),
-    "the checkpoint comes before the listing": ("Position.at_checkpoint(progress.checkpoint).witness", "Position.at_checkpoint(await self._client.checkpoint()).witness", "finish_during_the_listing"),
+    "the checkpoint comes before the listing": ("Position.at_checkpoint(progress.checkpoint).witness", "Position.at_checkpoint(await self.client.checkpoint()).witness", "finish_during_the_listing"),
     "a listing that is cut short leaves a gap": ("if following and spent:", "if False:", "pages_for_ever"),
     "a follower gets no rows of a halted stream": ("(halted and not self.allow_stale)", "False", "halt_holds_only_its_own_stream"),
     "a token remembers where the log ended": ("head.position, bookmark.end)", "head.position, bookmark.position)", "had_read_only_part"),
