@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import signal
 import threading
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support.world import World
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("quick")
+# A shell starts a background job with Ctrl-C ignored, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -141,7 +141,7 @@ def test_a_second_reconcile_at_once_is_refused_and_the_first_finishes(world, gat
 def test_ctrl_c_leaves_it_halted_and_resume_refuses(world, gate):
     before = halted(world, records=300)
     gate.close()
-    running = world.start(*APPLY, before=hear_ctrl_c)
+    running = world.start(*APPLY)
     eventually(lambda: gate.fault.fired)
     running.signal(signal.SIGINT)
     assert (running.wait().code, running.err) == (
@@ -153,10 +153,6 @@ def test_ctrl_c_leaves_it_halted_and_resume_refuses(world, gate):
     assert world.run("diagnose", STREAM, "--json", code=3).json()["reason"] == "reconciling"
     world.run(*APPLY)
     assert texts_in(exported(world)) == displaced_by(before, world.source.visible())
-
-
-def hear_ctrl_c():
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
 def test_a_source_that_goes_away_in_mid_scan_loses_no_row(world):
