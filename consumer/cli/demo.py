@@ -112,8 +112,9 @@ def staged(records: int) -> Iterator[Stage]:
     with tempfile.TemporaryDirectory(prefix="consumer-demo-") as name:
         options = Options(Path(name), records=records, mix="creates", ops_listen="127.0.0.1:0")
         with running(options) as world:
+            # The worker polls and commits often, so that the demo does not stand still between its steps.
             with (options.directory / "config.toml").open("a") as config:
-                config.write("poll_seconds = 0.1\ncommit_seconds = 0.1\n")  # Nobody then waits for a timer.
+                config.write("poll_seconds = 0.1\ncommit_seconds = 0.1\n")
             stage = Stage(options.directory, world)
             try:
                 yield stage

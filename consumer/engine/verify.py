@@ -67,18 +67,18 @@ class Findings:
 class ResumableFindings:
     """Saves findings together with the scan's position, so that a retry counts nothing twice.
 
-    `pending` has all that was found so far, and `saved` is a copy of it from when the scan was at `resume`.
+    `current` holds everything found so far. `saved` is a copy of it, taken when the scan reached `resume`.
     """
 
     def __init__(self, resume: str | None = None) -> None:
-        self.resume, self.saved, self.pending = resume, Findings(), Findings()
+        self.resume, self.saved, self.current = resume, Findings(), Findings()
 
     def save(self, resume: str | None) -> None:
-        self.resume, self.saved = resume, deepcopy(self.pending)
+        self.resume, self.saved = resume, deepcopy(self.current)
 
     async def scan(self, stream: Stream, take: Callable[[Part], Awaitable[None]]) -> None:
         """Continues the scan from the last save, and forgets what was found after that."""
-        self.pending = deepcopy(self.saved)
+        self.current = deepcopy(self.saved)
         await scan(stream, self.resume, take)
 
 
@@ -149,11 +149,11 @@ class Verification:
         """Collects the records that differ as suspects, and checks them once there are enough or it is time to save."""
         found, page = part.difference, part.page
         differing = [record for record in found.added + found.changed if self._verifier.comparable(record)]
-        self.findings.pending.compared += len(differing) + len(found.same)
-        self.findings.pending.unchecked += len(found.added) + len(found.changed) - len(differing)
+        self.findings.current.compared += len(differing) + len(found.same)
+        self.findings.current.unchecked += len(found.added) + len(found.changed) - len(differing)
         self._suspects.update(dict.fromkeys(found.removed))
         self._suspects.update((record.record_id, record.json) for record in differing)
-        self.findings.pending.gaps.update(dict.fromkeys(page.gaps))
+        self.findings.current.gaps.update(dict.fromkeys(page.gaps))
         size = sum(len(text) for text in self._suspects.values() if text)
         full = len(self._suspects) >= SUSPECTS_MAX or size > SUSPECT_BYTES_MAX
         saving = part.ends_page and (full or not page.resume or monotonic() - self._saved_at > SAVE_SECONDS)
@@ -187,15 +187,15 @@ class Verification:
             and self._differs(second.get(key), held.get(key), suspects[key], reading, key)
         ]
         drifted = differing if reached else await self._unexplained(differing, second, reading, witness)
-        self.findings.pending.left_out += len(differing) - len(drifted)
+        self.findings.current.left_out += len(differing) - len(drifted)
         if drifted:  # A restore would explain it, if that has lost the read or what the mirror has applied.
             await self._require_history(reading.witness)
             await self._require_history(witness or reading.witness)
         for key in drifted:
             ours, theirs = self._source.parse(second[key]) if key in second else None, reading.records[key]
             kind = "added" if ours is None else "removed" if theirs is None else "changed"
-            self.findings.pending.counts[kind] += 1
-            self.findings.pending.sample(kind, key, ours, theirs)
+            self.findings.current.counts[kind] += 1
+            self.findings.current.sample(kind, key, ours, theirs)
         if drifted and self._stream.writer:
             raise Halt(
                 Reason.DRIFT_FOUND,

@@ -166,7 +166,7 @@ class Exchange:
                 pass
 
     async def _next_event(self) -> object:
-        """Returns the next part of the request. It never gives h11 more than the limit, so that the limit is exact."""
+        """Returns the next part of the request. It reads only up to HEAD_BYTES_MAX, so h11 refuses a longer head."""
         while (event := self._parser.next_event()) is h11.NEED_DATA:
             unparsed, _ = self._parser.trailing_data
             self._parser.receive_data(await self._reader.read(HEAD_BYTES_MAX - len(unparsed)))

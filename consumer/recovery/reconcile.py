@@ -60,18 +60,18 @@ async def plan(stream: Stream) -> dict[str, Any]:
         return Counter([*(row.cause for row in rows), *("revived" for row in rows if row.action == "added")])
 
     async def count(part: Part) -> None:
-        found, pending = part.difference, findings.pending
+        found, current = part.difference, findings.current
         theirs = {record.record_id: record for record in found.added + found.changed}
         ids = {kind: [r.record_id for r in getattr(found, kind)] for kind in ("added", "changed")}
         for kind, keys in (ids | {"removed": found.removed}).items():
-            pending.counts[kind] += len(keys)
-            if shown := keys[: pending.room(kind)]:
+            current.counts[kind] += len(keys)
+            if shown := keys[: current.room(kind)]:
                 ours = await stream.records(lambda mirror: mirror.texts(shown))
                 for key in shown:
-                    pending.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
-        pending.causes.update(row.cause for row in (await classify(stream, losses, part)).kept)
-        pending.compared += len(theirs) + len(found.same)
-        pending.gaps.update(dict.fromkeys(part.page.gaps))
+                    current.sample(kind, key, stream.source.parse(ours[key]) if key in ours else None, theirs.get(key))
+        current.causes.update(row.cause for row in (await classify(stream, losses, part)).kept)
+        current.compared += len(theirs) + len(found.same)
+        current.gaps.update(dict.fromkeys(part.page.gaps))
         if part.ends_page:
             findings.save(part.page.resume)
 

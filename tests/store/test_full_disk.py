@@ -88,7 +88,8 @@ def test_a_halt_is_stored_after_writes_have_used_up_the_disk(world, disk, reader
 def another_program_filling(world, disk):
     """Takes whatever space each write of the worker leaves.
 
-    It never fills during a write. That would cost the worker a slice of its ballast by chance, and it has only a few.
+    It never fills the disk during a write. A write that fails uses up one of the few pieces of the worker's reserved
+    space, so the test would then pass or fail by chance.
     """
 
     def keep_filling():
