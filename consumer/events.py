@@ -127,6 +127,7 @@ class Follower:
     def _read(self, *, waiting: bool) -> list[Event]:
         """Reads one page in one snapshot. Streams take turns, so that one's backlog does not hold up the others."""
         with self.database.read() as sql:
+            schema.require_current(sql)  # Dropping the schema locks this table first, so another order could deadlock.
             now = int(time.time() * 1000)
             written = sql.rows("SELECT count(*), sum(version), sum(position) FROM witness_streams")
             if (summary := (written, now // RECHECK_MILLIS)) == self._idle_at:
@@ -144,7 +145,6 @@ class Follower:
 
     def heads(self, sql: Sql) -> list[Head]:
         """Returns the streams that match, among those that the mirror has and those that the caller has read."""
-        schema.require_current(sql)
         visibility = sql.dialect.json_text.format(column="binding", field="visibility")
         columns = f"name, id, position, loaded, refusal, verified_millis, {visibility}"
         rows = {row[0]: row for row in sql.rows(f"SELECT {columns} FROM witness_streams WHERE dropped = 0")}

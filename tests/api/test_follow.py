@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import psycopg
 import pytest
 
 from consumer import Misconfigured, NoStream, Retryable, events
@@ -117,6 +118,20 @@ def test_a_waiting_follower_outlasts_a_restore_of_the_mirror(world):
         waiting = threads.submit(lambda: actions(islice(following, 3)))
         world.destination.restore(backup)
         assert waiting.result(20) == [("reset", None), ("put", None), ("put", None)]
+
+
+@pytest.mark.postgres
+def test_a_follower_that_waits_for_a_restore_holds_no_table_that_the_restore_needs(world):
+    """Dropping the schema locks `witness_schema` first. If the two deadlocked, PostgreSQL could end the restore."""
+    loaded(world, 2)
+    schema, waiters = world.destination.schema, "SELECT 1 FROM pg_locks WHERE NOT granted"
+    with ThreadPoolExecutor(1) as threads, reader(world) as mirror:
+        with psycopg.connect(world.destination.url) as restoring:
+            restoring.execute(f"LOCK {schema}.witness_schema")
+            waiting = threads.submit(lambda: actions(islice(mirror.follow(STREAM), 1)))
+            eventually(lambda: world.rows(waiters))
+            restoring.execute(f"LOCK {schema}.witness_streams NOWAIT")
+        assert waiting.result(20) == [("put", None)]
 
 
 @pytest.mark.postgres
