@@ -20,7 +20,7 @@ from consumer.delivery.sinks.target import SinkTarget
 from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream, find_halt
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Retryable, Waiting
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.ops.overview import TROUBLED_STATES, SharedProblem, leftovers_note, stored_overview
 from consumer.ports import ResumePoint, Source
 from consumer.reasons import Reason, State

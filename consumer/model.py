@@ -1,6 +1,6 @@
 """Defines the values that pass between a source, the engine, the store and a user's handler. It does no I/O."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NewType, Protocol
 
 from msgspec import Struct
@@ -69,10 +69,20 @@ class Batch(Struct, frozen=True):
     changes: Sequence[Change] = ()
 
 
-class Rows(Protocol):
-    def __iter__(self) -> Iterator[tuple[Any, ...]]: ...
-    def fetchone(self) -> tuple[Any, ...] | None: ...
-    def fetchall(self) -> list[tuple[Any, ...]]: ...
+class Rows:
+    """Holds the rows of a handler's query. A real cursor would lead back to the connection and its `commit`."""
+
+    def __init__(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        self._rows = iter(rows)
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return self._rows
+
+    def fetchone(self) -> tuple[Any, ...] | None:
+        return next(self._rows, None)
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        return list(self._rows)
 
 
 class Db(Protocol):

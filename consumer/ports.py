@@ -1,6 +1,6 @@
 """Defines what the engine asks of a source, and what a source may ask about the mirror.
 
-A source subclasses `Source`, and each optional protocol that it supports.
+A source subclasses `Source`, and also `Checkpointed` if its server stores a position for each consumer.
 """
 
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
@@ -155,6 +155,8 @@ class Source(Protocol):
     binding: dict[str, str | None]
     """Identifies the data that the mirror copies. It leaves out the URL, so that a server can move."""
     key: Key
+    scan_needs_verify: bool = False
+    """True if a restore during a scan could go unnoticed, so that a verify must follow each scan."""
 
     async def diagnose(self, point: ResumePoint) -> Diagnosis:
         """Checks the key and the witness. No other method may raise a halt because of what positions show."""
@@ -182,6 +184,29 @@ class Source(Protocol):
 
         No earlier call can have returned a later time, unless its clock stepped back.
         """
+
+    async def read(self, ids: Sequence[str]) -> Reading:
+        """Reads these records, and returns them with a witness that covers what was read."""
+
+    def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
+        """Yields the record ids of the events from `witness` to the present.
+
+        Each list comes with the witness to continue from.
+        """
+
+    def reached(self, witness: Witness, other: Witness) -> bool | None:
+        """Says whether a mirror at `witness` has applied all that `other` covers.
+
+        It returns None if the two cannot be compared.
+        """
+        return None
+
+    async def includes(self, witness: Witness, goal: Witness) -> bool:
+        """Asks the server whether a mirror at `witness` has all that the source held when `read` returned `goal`."""
+
+    def comparable(self, record: Record) -> bool:
+        """Says whether the feed announces this state of a record. Only then is a mirror wrong to lack it."""
+        return True
 
     async def is_empty(self) -> bool:
         """Says whether the source is known to hold no record.
@@ -226,34 +251,3 @@ class Checkpointed(Protocol):
 
     async def accept_rewind(self, point: ResumePoint) -> ResumePoint:
         """Accepts a checkpoint that someone else has moved back, and returns the same witness with a receipt for it."""
-
-
-@runtime_checkable
-class Verifiable(Protocol):
-    """A source that can read records by id, so that a mirror's content can be verified while it changes."""
-
-    scan_needs_verify: bool = False
-    """True if a restore during a scan could go unnoticed, so that a verify must follow each scan."""
-
-    async def read(self, ids: Sequence[str]) -> Reading:
-        """Reads these records, and returns them with a witness that covers what was read."""
-
-    def named_since(self, witness: Witness) -> AsyncIterator[tuple[list[str], Witness]]:
-        """Yields the record ids of the events from `witness` to the present.
-
-        Each list comes with the witness to continue from.
-        """
-
-    def reached(self, witness: Witness, other: Witness) -> bool | None:
-        """Says whether a mirror at `witness` has applied all that `other` covers.
-
-        It returns None if the two cannot be compared.
-        """
-        return None
-
-    async def includes(self, witness: Witness, goal: Witness) -> bool:
-        """Asks the server whether a mirror at `witness` has all that the source held when `read` returned `goal`."""
-
-    def comparable(self, record: Record) -> bool:
-        """Says whether the feed announces this state of a record. Only then is a mirror wrong to lack it."""
-        return True

@@ -16,7 +16,7 @@ from consumer.reasons import Reason
 if TYPE_CHECKING:
     from consumer.config.settings import BaseStream
     from consumer.doctor import Results
-    from consumer.net.network import Endpoint, Network
+    from consumer.net import Endpoint, Network
 
 Settings = TypeVar("Settings", bound="BaseStream")
 Opened = TypeVar("Opened", bound=Source)

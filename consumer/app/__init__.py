@@ -12,8 +12,8 @@ from consumer.config import BaseStream, Config
 from consumer.config.settings import Member
 from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
+from consumer.net import Network
 from consumer.net.http import Connections
-from consumer.net.network import Network
 from consumer.ports import Source
 from consumer.store import database_of, members
 from consumer.store.database import NoMirror

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Sequence
@@ -17,12 +18,12 @@ from pathlib import Path
 from consumer.app.fleet import CONFIG_FILES, Fleet
 from consumer.app.service import PULSE_SECONDS, Service
 from consumer.base.logs import log
-from consumer.base.runtime import monotonic, off_loop, race
+from consumer.base.runtime import forever, monotonic, off_loop, race
 from consumer.config import Config, load
 from consumer.errors import ConsumerError, exit_code_of
 from consumer.reasons import State
 from consumer.store import use_mirror_for_temporary_files
-from consumer.text import listed
+from consumer.text import completed, listed, printable
 
 
 class RestartWatch:
@@ -110,13 +111,6 @@ async def keep_reloading(
             log(logging.WARNING, "restart_needed", f"The changes to {listed(changed)} need a restart.")
 
 
-async def inform_systemd(service: Service) -> None:
-    from consumer.ops import monitor
-
-    await service.until_attempted()
-    await monitor.keep_informed(service)
-
-
 async def until_signalled(stopping: asyncio.Event, *, once: bool) -> None:
     """Waits for a signal to stop. A `--once` then exits 1, since 0 would say that the mirror has caught up."""
     await stopping.wait()
@@ -152,3 +146,53 @@ def exit_within(seconds: float, code: int) -> None:
     timer = threading.Timer(seconds, os._exit, [code])
     timer.daemon = True
     timer.start()
+
+
+STATUS_SECONDS = 5.0
+SETTLE_SECONDS = 1
+
+
+async def inform_systemd(service: Service) -> None:
+    """Sends systemd the worker's status and its watchdog notices.
+
+    It runs on the worker's own event loop, so if that loop stalls, the notices stop and systemd restarts the worker.
+    """
+    if not (address := os.environ.get("NOTIFY_SOCKET")):
+        return await forever()
+    await service.until_attempted()
+    if not service.ready():
+        # A destination that is refused ends the process meanwhile, and fails `systemctl start`.
+        # One that is only unreachable is retried, and must not hold up the boot.
+        await asyncio.sleep(SETTLE_SECONDS)
+    notify(address, "READY=1")
+    try:
+        while True:
+            notify(address, f"STATUS={summary(service)}")
+            if service.responsive():
+                notify(address, "WATCHDOG=1")
+            await asyncio.sleep(interval_seconds())
+    finally:
+        notify(address, "STOPPING=1")
+
+
+def summary(service: Service) -> str:
+    """Returns the line that `systemctl status` shows."""
+    from consumer.ops.overview import tally  # `run --once` needs neither of these.
+    from consumer.ops.status import status_of
+
+    if error := service.destination_error():
+        return f"Cannot reach the destination. {printable(completed(error))}"  # A newline would start another notice.
+    states = tally(status_of(it.name, it.source, it.report(), it.progress).state for it in service.live_statuses())
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
+    return f"Streams: {counts}" if counts else "Starting"
+
+
+def interval_seconds() -> float:
+    micros = os.environ.get("WATCHDOG_USEC", "")
+    return min(STATUS_SECONDS, int(micros) / 4e6) if micros.isdecimal() and int(micros) else STATUS_SECONDS
+
+
+def notify(address: str, notice: str) -> None:
+    """Sends one notice to systemd. It never waits or fails, since systemd acts on a missed notice by itself."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.sendto(notice.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address)

@@ -20,7 +20,7 @@ from consumer.config.settings import MEMBERS_MAX, Member, ScopeFields, scope_as_
 from consumer.delivery.dispatcher import target_of
 from consumer.delivery.handler import import_handler
 from consumer.errors import Blocked, ConsumerError, Misconfigured, Retryable
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.store import database_of
 from consumer.store import members as stored
 from consumer.store.database import NoMirror, Sql

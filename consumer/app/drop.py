@@ -18,7 +18,7 @@ from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import ConsumerError, Halt, Misconfigured
 from consumer.model import Removal, Step
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.reasons import Reason
 from consumer.store import cursors, members, streams
 from consumer.store.database import Sql

@@ -26,7 +26,7 @@ from consumer.engine.leases import Leases, StaleTimer
 from consumer.engine.stream import Stream
 from consumer.engine.supervise import show_stored, supervise
 from consumer.errors import ConsumerError, Misconfigured
-from consumer.net.network import OVERDUE_SECONDS, Network
+from consumer.net import OVERDUE_SECONDS, Network
 from consumer.store import members, schema
 from consumer.store.sqlite.locks import LateReports
 from consumer.text import listed

@@ -18,8 +18,8 @@ from consumer.config import Config
 from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import ConsumerError, InvalidDelivery, Misconfigured
+from consumer.net import host_and_port
 from consumer.net.listener import Incoming, Listener, Outgoing
-from consumer.net.network import host_and_port
 from consumer.reasons import Reason
 from consumer.sources.steamcall.deliveries import BODY_BYTES_MAX, Delivery, accept, read_keys
 from consumer.sources.steamcall.settings import SteamCallStream

@@ -21,8 +21,8 @@ from consumer.config import Config
 from consumer.engine.destination import Destination
 from consumer.engine.stream import LiveStatus
 from consumer.errors import Retryable
+from consumer.net import Network
 from consumer.net.http import Connections
-from consumer.net.network import Network
 from consumer.store import open_database
 from consumer.store.database import Database
 
@@ -137,7 +137,8 @@ class Service:
 
     async def publish(self, *, listen: bool, registry: "CollectorRegistry | None" = None) -> None:
         """Until it is cancelled, keeps the metrics, shows them in `registry`, and with `listen` serves the ops port."""
-        from consumer.ops.monitor import Metrics, Monitor, Ops
+        from consumer.ops.metrics import Metrics
+        from consumer.ops.monitor import Monitor, Ops
 
         metrics = Metrics(monitor := Monitor(self, self.runtime))
         self.network.observe = metrics.observe
@@ -145,7 +146,7 @@ class Service:
             if registry:
                 stack.enter_context(metrics.added_to(registry))
             if listen:
-                listener = Ops(self.config.ops.listen, monitor, metrics).listener
+                listener = Ops(self.config.ops.listen, monitor, metrics.text).listener
                 stack.callback(listener.close)
                 await self.until_attempted()
                 listener.start()

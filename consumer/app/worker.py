@@ -69,7 +69,7 @@ class Wait:
     """Keeps the state of one caller's wait for one stream."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._asked_millis = stream, stream.now_millis()
+        self._stream = stream
         self._goal: Witness | None = None  # Where the source stood at some moment after the call.
         self._behind_at: object = None  # The stream's progress when the source was last asked about it.
 
@@ -99,7 +99,7 @@ class Wait:
 
         It asks the source again only once the row has moved.
         """
-        stream, source, progress = self._stream, self._stream.verifier, row.progress
+        stream, source, progress = self._stream, self._stream.source, row.progress
         if row.state in (State.HALTED, State.BLOCKED):
             reason = progress.obstacle.reason if progress.obstacle else row.report.reason
             raise row.stale(reason or row.state, "it cannot catch up until you do what `consumer status` says")
@@ -110,9 +110,7 @@ class Wait:
         if not (progress.loaded and progress.witness):
             if row.state != State.WAITING:
                 return False
-            over = await stream.source.is_empty()  # The scope has no journal, and perhaps nothing to wait for.
-        elif source is None:  # It cannot say where it stands, so only the stream's own next check can tell.
-            return (stream.live.verified_millis or 0) > self._asked_millis
+            over = await source.is_empty()  # The scope has no journal, and perhaps nothing to wait for.
         else:
             self._goal = self._goal or (await source.read([])).witness
             over = await source.includes(progress.witness, self._goal)

@@ -7,7 +7,7 @@ from consumer.base.files import Key
 from consumer.cli import jobs
 from consumer.cli.jobs import selected, with_journal
 from consumer.cli.terminal import config_option, json_option, key_options, say, stream_argument
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.sources.qilbeedb import admin
 
 

@@ -8,7 +8,7 @@ from consumer.cli import jobs
 from consumer.cli.jobs import selected, with_journal
 from consumer.cli.terminal import config_option, json_option, say, stream_argument
 from consumer.errors import Waiting
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.sources.qilbeedb import admin
 
 

@@ -10,7 +10,7 @@ from consumer.cli.terminal import config_option, json_option, say, stream_argume
 from consumer.config import Config
 from consumer.delivery import commands
 from consumer.errors import Misconfigured
-from consumer.net.network import Network
+from consumer.net import Network
 
 
 @click.command()

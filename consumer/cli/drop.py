@@ -23,7 +23,7 @@ from consumer.cli.terminal import (
 )
 from consumer.config import Config
 from consumer.errors import ConsumerError
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.reasons import Reason
 from consumer.text import listed
 

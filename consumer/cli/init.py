@@ -15,7 +15,7 @@ from consumer.cli.jobs import run_job
 from consumer.cli.terminal import config_option, json_option, key_options, print_json, say
 from consumer.config import values
 from consumer.errors import Blocked, Misconfigured
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.registry import Asked, Table
 from consumer.sources.qilbeedb.setup import first_group
 from consumer.store.search import folded

@@ -24,7 +24,7 @@ from consumer.config import Config
 from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import Blocked, ConsumerError, Halt, Misconfigured, Obstacle, Retryable, Waiting
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.reasons import advice_for, advice_for_all
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.store import Access, database_of, streams

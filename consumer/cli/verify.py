@@ -15,7 +15,7 @@ from consumer.delivery.sinks.target import SinkTarget
 from consumer.engine.commands import verify as verify_stream
 from consumer.engine.stream import Stream
 from consumer.engine.verify import KINDS
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.text import listed
 
 MEANINGS = {"missing": "only in the mirror", "changed": "with other content or expiry", "extra": "only in the sink"}

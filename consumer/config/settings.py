@@ -33,7 +33,7 @@ from consumer.base.files import is_postgres, mistake_in, read_secret
 from consumer.config import values
 from consumer.errors import Misconfigured
 from consumer.model import Indexing
-from consumer.net.network import Endpoint, TlsFiles
+from consumer.net import Endpoint, TlsFiles
 from consumer.text import listed
 
 RESERVED_HEADERS = frozenset({

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
-from consumer.net import network
+from consumer import net
 from consumer.text import UNPRINTABLE
 
 
@@ -79,11 +79,11 @@ def base_url(value: str) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    return network.is_loopback(urlsplit(url).hostname or "")
+    return net.is_loopback(urlsplit(url).hostname or "")
 
 
 def address(value: str) -> str:
-    network.host_and_port(value)
+    net.host_and_port(value)
     return value.strip()
 
 

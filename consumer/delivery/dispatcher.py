@@ -18,7 +18,7 @@ from consumer.delivery.webhook import Webhook
 from consumer.engine.destination import Destination
 from consumer.engine.stream import Stream
 from consumer.errors import Retryable
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.store import cursors
 from consumer.store.cursors import Wanted
 

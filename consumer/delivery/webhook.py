@@ -30,7 +30,7 @@ from consumer.delivery.plan import (
     Target,
 )
 from consumer.errors import Misconfigured, Retryable
-from consumer.net.network import Network, Request, Response
+from consumer.net import Network, Request, Response
 from consumer.store.streams import as_json
 from consumer.text import printable, timestamp
 

@@ -115,8 +115,7 @@ def apply_part(
 
 def end_scan(stream: Stream, transaction: Transaction) -> None:
     """Marks the stream as loaded, and schedules a verify, because no event confirms the rows that a scan wrote."""
-    verify_due = stream.verifier is not None and stream.verifier.scan_needs_verify
-    transaction.update(scan=None, loaded=True, verify_due=verify_due, verify_resume=None)
+    transaction.update(scan=None, loaded=True, verify_due=stream.source.scan_needs_verify, verify_resume=None)
     transaction.extend_trail()
 
 

@@ -14,7 +14,6 @@ from consumer.base.logs import log
 from consumer.base.runtime import AdaptiveSize, Condition, forever, monotonic, off_loop, race
 from consumer.engine.stream import Stream
 from consumer.model import Record, ScanPage, same_content
-from consumer.ports import Verifiable
 from consumer.store.records import Records
 
 DISPLACED_CHARACTERS_MAX = 2**19
@@ -132,16 +131,16 @@ async def listing(stream: Stream, resume: str | None) -> AsyncIterator[ScanPage]
     """
     before_last, listed = resume, IdSet()
     async for page in stream.source.scan(resume):
-        if stream.verifier and not page.complete:
+        if not page.complete:
             await off_loop(stream.destination.runtime, partial(listed.add, [it.record_id for it in page.records]))
             if not page.resume:
-                async for records in unlisted_records(stream, stream.verifier, listed):
+                async for records in unlisted_records(stream, listed):
                     yield ScanPage(page.witness, before_last, records)
         before_last = page.resume
         yield page
 
 
-async def unlisted_records(stream: Stream, verifier: Verifiable, listed: IdSet) -> AsyncIterator[list[Record]]:
+async def unlisted_records(stream: Stream, listed: IdSet) -> AsyncIterator[list[Record]]:
     """Reads by id the mirror's unfinished records that the listing did not have, and yields them in chunks."""
     after, done = "", False
 
@@ -150,11 +149,11 @@ async def unlisted_records(stream: Stream, verifier: Verifiable, listed: IdSet) 
         texts, done = mirror.between(after, None)
         after = max(texts, default="")
         unlisted = (key for key in texts if not listed.has_any([key]))
-        return [key for key in unlisted if not verifier.comparable(stream.source.parse(texts[key]))]
+        return [key for key in unlisted if not stream.source.comparable(stream.source.parse(texts[key]))]
 
     while not done:
         if ids := await stream.records(next_ids):
-            yield [record for record in (await verifier.read(ids)).records.values() if record]
+            yield [record for record in (await stream.source.read(ids)).records.values() if record]
 
 
 def joined(pages: list[ScanPage]) -> tuple[ScanPage, int]:

@@ -14,7 +14,7 @@ from consumer.base.runtime import Backoff, Condition, monotonic, off_loop
 from consumer.engine.destination import Destination
 from consumer.errors import Blocked, ConsumerError, Fenced, Halt
 from consumer.model import Indexing, Verdict
-from consumer.ports import Checkpointed, Confirmed, Feed, OpenFeed, Source, Verifiable
+from consumer.ports import Checkpointed, Confirmed, Feed, OpenFeed, Source
 from consumer.reasons import Reason, State
 from consumer.store import streams
 from consumer.store.fencing import Claim, Writer
@@ -133,7 +133,6 @@ class Stream:
         self.running_since: float | None = None  # When its transaction began.
         self._lock = asyncio.Lock()
         self.checkpoint: Checkpointed | None = source if isinstance(source, Checkpointed) else None
-        self.verifier: Verifiable | None = source if isinstance(source, Verifiable) else None
         self.clock = destination.clocks[self.live.server]
         self.indexing: Indexing = "words"  # The kind of search index that its settings ask for.
         self.advances = 0  # Counts the successes that show an error to be over. Each resets the backoff.

@@ -20,7 +20,7 @@ from consumer.base.logs import LogOnce, log, shows_text
 from consumer.base.runtime import Backoff, monotonic, off_loop, retry
 from consumer.engine.scan import Part, scan
 from consumer.engine.stream import Stream, require_healthy
-from consumer.errors import ConsumerError, Diverged, Halt, Misconfigured, Refetch, Retryable
+from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
 from consumer.model import Gap, Reading, Record, StoredRow, Witness, same_content
 from consumer.reasons import Reason, State
 from consumer.store import derived, streams
@@ -132,9 +132,7 @@ class Verification:
     """Makes one pass over the source's listing, which can be run again to continue after an error."""
 
     def __init__(self, stream: Stream, resume: str | None) -> None:
-        if stream.verifier is None:
-            raise Misconfigured(f"{stream.name} cannot be verified. Run `consumer reconcile {stream.name}` to compare.")
-        self._stream, self._source, self._verifier = stream, stream.source, stream.verifier
+        self._stream, self._source = stream, stream.source
         self.findings = ResumableFindings(resume)
         self._suspects: dict[str, str | None] = {}  # Each id has the text that the listing showed.
         self._saved_at = monotonic()
@@ -148,7 +146,7 @@ class Verification:
     async def _take(self, part: Part) -> None:
         """Collects the records that differ as suspects, and checks them once there are enough or it is time to save."""
         found, page = part.difference, part.page
-        differing = [record for record in found.added + found.changed if self._verifier.comparable(record)]
+        differing = [record for record in found.added + found.changed if self._source.comparable(record)]
         self.findings.current.compared += len(differing) + len(found.same)
         self.findings.current.unchecked += len(found.added) + len(found.changed) - len(differing)
         self._suspects.update(dict.fromkeys(found.removed))
@@ -177,7 +175,7 @@ class Verification:
         ids = [key for key, listed in suspects.items() if not same_content(first.get(key), listed)]
         if not ids:
             return
-        reading = await self._verifier.read(ids)
+        reading = await self._source.read(ids)
         reached &= await self._mirror_reaches(reading.witness)
         second, held, _ = await self._stream.records(partial(self._rows, ids))
         differing = [
@@ -233,7 +231,7 @@ class Verification:
         stream = self._stream
 
         def reached() -> bool | None:
-            return self._verifier.reached(stream.progress.witness or horizon, horizon)
+            return self._source.reached(stream.progress.witness or horizon, horizon)
 
         while stream.writer:
             await stream.changed.until(reached, HORIZON_CHECK_SECONDS)
@@ -260,7 +258,7 @@ class Verification:
         if not (ids and applied):
             return ids
         named = self._named
-        async for found, through in self._verifier.named_since(self._named_through or applied):
+        async for found, through in self._source.named_since(self._named_through or applied):
             await off_loop(self._stream.destination.runtime, partial(named.add, found))
             self._named_through = through
 

@@ -16,7 +16,7 @@ from weakref import WeakSet
 import httpx
 
 from consumer.errors import Misconfigured, Retryable, TooLarge
-from consumer.net.network import Endpoint, Request, Response, TlsFiles
+from consumer.net import Endpoint, Request, Response, TlsFiles
 from consumer.text import printable
 
 PIECE_BYTES = 2**16

@@ -17,7 +17,7 @@ import h11
 from consumer.base.logs import log
 from consumer.base.runtime import ThreadExecutor
 from consumer.errors import Misconfigured
-from consumer.net.network import host_and_port, is_loopback
+from consumer.net import host_and_port, is_loopback
 
 HEAD_BYTES_MAX = 32 * 1024
 CONNECTIONS_MAX = 256

@@ -1,1 +1,1 @@
-"""Shows the worker to operators and supervisors: its status, metrics, probes, page and notices to systemd."""
+"""Shows the worker to operators and supervisors: its status, metrics, probes and page."""

@@ -19,9 +19,9 @@ from consumer.errors import Diverged
 from consumer.losses import KIND_OF, Family, Kept
 from consumer.model import Record, Removal, Step, Witness
 from consumer.ports import ResumePoint
-from consumer.sources.qilbeedb import evidence, surviving
+from consumer.sources.qilbeedb import causes, evidence, surviving
 from consumer.sources.qilbeedb.source import Qilbee
-from consumer.sources.qilbeedb.surviving import Current, Fork, RowOrigin, Surviving, SurvivingHistory
+from consumer.sources.qilbeedb.surviving import Current, Fork, RowOrigin, SurvivingHistory
 from consumer.sources.qilbeedb.wire import Position
 from consumer.store import kept, log, streams
 from consumer.store.records import Records
@@ -152,7 +152,7 @@ class LossFinder:
                 row = self._lost_row(self._source.parse(texts[key]), known[key], theirs.get(key), action, family)
                 classified.kept.extend([self._doubted(row)] if row else [])
             elif key not in known and key not in families and stream.progress.loaded:  # the mirror never had it
-                is_news = surviving.is_news(self.history.events.last(key), self.history.fork)
+                is_news = causes.is_news(self.history.events.last(key), self.history.fork)
                 classified.kept.extend([] if is_news else [Kept(key, action, "unknown", fork=self.fork)])
             classified.evidence[key] = self.history.evidence_for(key, theirs.get(key))
         return classified
@@ -224,13 +224,13 @@ class LossFinder:
         if end is None or current.is_deleted:
             return None
         shared = min(fork.shared.sequence, surviving.fork_cursor(end.fork).sequence)
-        cause = surviving.of_end(end, current.last, shared, [*removed.family.rows, end])
+        cause = causes.of_end(end, current.last, shared, [*removed.family.rows, end])
         row = Kept(key, "none", cause, None, end.revision, end.written_at_millis, self.fork, end.last_event)
         if current.record and not (current.record.sources and end.cause == "lost_update"):  # it ends with its source
             return replace(row, action="added") if cause != "conflict" else row if is_new else None
         # A put-back's own delete may be the one that is lost. The first delete then says when the record was created.
         first = evidence.decode(end.last_event) or known
-        is_undone = (is_new or self.history.is_lost(key, known)) and first and surviving.born_before(first, fork)
+        is_undone = (is_new or self.history.is_lost(key, known)) and first and causes.born_before(first, fork)
         if end.cause == "lost_delete" and (current.last or is_undone):
             # The record is hidden, but the server has its text again.
             return row if is_new or (cause != "conflict" and end.outcome != "kept") else None
@@ -239,10 +239,10 @@ class LossFinder:
     def _end_that_stands(self, key: str, removed: Removed, current: Current) -> tuple[Kept | None, bool]:
         """Returns the last end that we saw of a record, and whether no earlier reconcile has kept it."""
         reason, family, known = removed.origin.removed or "", removed.family, evidence.decode(removed.origin.evidence)
-        cause = surviving.end_of(reason, known)
+        cause = causes.end_of(reason, known)
         written_at = known.at_millis if known and known.at_millis and cause != "lost_update" else removed.at_millis
         end = Kept(key, "none", cause or "unknown", None, known.revision if known else 0, written_at, self.fork)
-        if cause and self.history.is_lost(key, known) and not surviving.adds_nothing(None, known, family):
+        if cause and self.history.is_lost(key, known) and not causes.adds_nothing(None, known, family):
             return replace(end, last_event=removed.origin.evidence), True
         if family.standing_end and (reason != "source_changed" or family.standing_end.cause == "lost_delete"):
             return family.standing_end, False
@@ -252,7 +252,7 @@ class LossFinder:
                 return replace(newest, cause="lost_delete"), False  # its fork shows whether the later write survives
             return (None if newest else end), not newest
         # If a read found nothing and no event explained that yet, we cannot tell how to end the record again.
-        is_unexplained = reason in ("hidden", "expired") and not surviving.is_news(current.last, self.history.fork)
+        is_unexplained = reason in ("hidden", "expired") and not causes.is_news(current.last, self.history.fork)
         is_back = is_unexplained and current.record and not (current.record.sources or family.wanted)
         return (replace(end, cause="unknown") if is_back else None), True
 
@@ -265,9 +265,9 @@ class LossFinder:
         own = events.at_revision(key, ours.revision) if last and last.revision >= ours.revision else None
         # A restore may have given the mirror a version that is older than one which it had kept.
         earlier = [row for row in family.rows if (row.written_at_millis or 0) <= (ours.modified_at_millis or 0)]
-        seen = Surviving(theirs, last, own, self._now_millis(), events.first_at_millis, earlier)
-        cause = surviving.of_row(ours, known, seen, self.history.fork)
-        if cause is None or surviving.adds_nothing(ours, known, family):
+        seen = causes.Surviving(theirs, last, own, self._now_millis(), events.first_at_millis, earlier)
+        cause = causes.of_row(ours, known, seen, self.history.fork)
+        if cause is None or causes.adds_nothing(ours, known, family):
             return None
         return Kept(key, action, cause, ours.json, ours.revision, ours.modified_at_millis, self.fork, origin.evidence)
 

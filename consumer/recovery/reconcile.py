@@ -141,7 +141,7 @@ async def refuse_revived(losses: LossFinder, recovery: Recovery) -> None:
 
 async def drifted_since(stream: Stream, evidence: str) -> bool:
     """Returns whether a reconcile with this evidence has finished, and the mirror differs from the source anyway."""
-    if stream.progress.halt or not stream.verifier or (await last_reconcile(stream)).get("evidence") != evidence:
+    if stream.progress.halt or (await last_reconcile(stream)).get("evidence") != evidence:
         return False
     try:
         return any((await verify(stream)).counts.values())

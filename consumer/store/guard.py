@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from consumer.model import Db, Rows
@@ -17,22 +17,6 @@ class Outage(Exception):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
-
-
-class Fetched:
-    """Holds the rows of a handler's query. A real cursor would lead back to the connection and its `commit`."""
-
-    def __init__(self, rows: Iterable[tuple[Any, ...]]) -> None:
-        self._rows = iter(rows)
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return self._rows
-
-    def fetchone(self) -> tuple[Any, ...] | None:
-        return next(self._rows, None)
-
-    def fetchall(self) -> list[tuple[Any, ...]]:
-        return list(self._rows)
 
 
 class HandlerGuard(abc.ABC, Generic[Connection]):
@@ -67,7 +51,7 @@ class HandlerGuard(abc.ABC, Generic[Connection]):
             if not self._guarded:
                 self._guard()
                 self._guarded = True
-            return Fetched(self._run(sql, params))
+            return Rows(self._run(sql, params))
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:

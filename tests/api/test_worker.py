@@ -302,10 +302,10 @@ def test_metrics_join_the_applications_registry_and_only_ops_opens_a_port(world,
 
 
 def test_systemd_hears_nothing_from_a_worker_that_is_not_the_process(world, monkeypatch):
-    from consumer.ops import monitor
+    from consumer.app import daemon
 
     monkeypatch.setenv("NOTIFY_SOCKET", str(world.folder / "notify"))
-    monkeypatch.setattr(monitor, "notify", lambda *_: pytest.fail("The worker spoke for its host."))
+    monkeypatch.setattr(daemon, "notify", lambda *_: pytest.fail("The worker spoke for its host."))
     world.config["ops"] = {"listen": f"127.0.0.1:{world.port}"}
     world.source.create()
     with embedded(world) as worker:

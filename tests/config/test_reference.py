@@ -9,7 +9,7 @@ from consumer.base import files, runtime
 from consumer.config import CONFIG_BYTES_MAX, load, settings
 from consumer.net import http, listener
 from consumer.sources.qilbeedb import api as guest
-from consumer.sources.qilbeedb import settle
+from consumer.sources.qilbeedb import feed
 from consumer.sources.qilbeedb.settings import QilbeeGroup, QilbeeStream, Scope, ScopeGlobs
 from consumer.sources.steamcall import deliveries, sse
 from consumer.sources.steamcall.settings import SteamCallStream
@@ -71,7 +71,7 @@ def test_the_limits_are_the_codes_figures():
         f"{listener.PEER_SECONDS} s to send",
         f"{listener.CONNECTIONS_MAX} connections",
         f"{guest.IDLE_POLLS_PER_SECOND} polls a second",
-        f"{settle.HELD_BYTES_MAX >> 20} MiB of unwritten",
+        f"{feed.HELD_BYTES_MAX >> 20} MiB of unwritten",
         f"{daemon.ONCE_PATIENCE_SECONDS} s without progress",
         f"{daemon.EXIT_SECONDS} s of SIGTERM",
     ]

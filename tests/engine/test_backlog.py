@@ -13,7 +13,7 @@ import pytest
 from consumer.base.runtime import Threads
 from consumer.engine.stream import Stream
 from consumer.model import Change
-from consumer.sources.qilbeedb import feed, settle
+from consumer.sources.qilbeedb import feed
 from consumer.sources.qilbeedb.settle import Page
 from tests.engine.support import Gate, Traffic, loaded, until_idle
 from tests.engine.test_decisions import cursor
@@ -109,7 +109,7 @@ def test_a_job_stops_lingering_when_another_waits_for_its_thread():
 
 
 def with_budget(size):
-    return {f"{settle.__name__}.HELD_BYTES_MAX": size}
+    return {f"{feed.__name__}.HELD_BYTES_MAX": size}
 
 
 def test_fetching_stops_at_the_budget(world):
@@ -118,7 +118,7 @@ def test_fetching_stops_at_the_budget(world):
     gate = Gate()
     world.faults.add("/diagnose", skip=1, before=gate)
     traffic = Traffic(world)
-    world.start(constants=with_budget(3 * 2 * settle.EVENT_BYTES))
+    world.start(constants=with_budget(3 * 2 * feed.EVENT_BYTES))
     gate.until_reached()
     time.sleep(0.2)  # nothing shows that it has stopped, but a worker that had not would be far ahead by now
     assert len(traffic.to("changes")) <= 3

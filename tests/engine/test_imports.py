@@ -10,7 +10,7 @@ from tests.support import eventually
 FEATURES = (
     *("consumer.delivery", "consumer.store.cursors"),
     *("consumer.recovery", "consumer.losses", "consumer.store.kept", "consumer.engine.commands"),
-    *(f"consumer.sources.qilbeedb.{name}" for name in ("put_back", "surviving", "writes", "admin", "setup")),
+    *(f"consumer.sources.qilbeedb.{name}" for name in ("put_back", "surviving", "causes", "writes", "admin", "setup")),
     *("consumer.store.migrations.from_format", "consumer.store.moving"),
     *("consumer.store.postgres", "psycopg", "redis"),
     "consumer.sources.steamcall.",  # The package itself describes a view that every mirror has.

@@ -10,7 +10,7 @@ from statistics import median
 
 import pytest
 
-from consumer.net.network import Response
+from consumer.net import Response
 from consumer.sources.qilbeedb import api as pacing
 from consumer.sources.qilbeedb.api import BUSY_SECONDS, READS_IN_FLIGHT_MAX, SAMPLES, ReadPacer
 from tests.engine.support import Traffic, loaded

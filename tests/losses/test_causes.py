@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from consumer.losses import Kept
 from consumer.model import Change
-from consumer.sources.qilbeedb import evidence, surviving, wire
-from consumer.sources.qilbeedb.surviving import Fork, ServerEvent, Surviving
+from consumer.sources.qilbeedb import causes, evidence, wire
+from consumer.sources.qilbeedb.causes import Surviving
+from consumer.sources.qilbeedb.surviving import Fork, ServerEvent
 
 
 def cursor(sequence):
@@ -112,20 +113,20 @@ AFTER_A_DELETE = {
 @pytest.mark.parametrize("case", ROWS)
 def test_a_row(case):
     ours, known, listed, events, fork, cause = ROWS[case]
-    assert surviving.of_row(ours, evidence.decode(known), seen(ours.revision, listed, events), fork) == cause
+    assert causes.of_row(ours, evidence.decode(known), seen(ours.revision, listed, events), fork) == cause
 
 
 @pytest.mark.parametrize("case", ENDS)
 def test_what_ended_a_record(case):
     reason, known, cause = ENDS[case]
-    assert surviving.end_of(reason, evidence.decode(known)) == cause
+    assert causes.end_of(reason, evidence.decode(known)) == cause
 
 
 @pytest.mark.parametrize("case", AFTER_A_DELETE)
 def test_whether_a_lost_delete_stands(case):
     last, cause = AFTER_A_DELETE[case]
     end = Kept("x", "added", "lost_delete", None, 3, 500, last_event="d 3 15 3 aaaabbbb 500")
-    assert surviving.of_end(end, last, FORK.shared.sequence, [end]) == cause
+    assert causes.of_end(end, last, FORK.shared.sequence, [end]) == cause
 
 
 def test_evidence_remembers_a_records_birth_and_its_last_events():

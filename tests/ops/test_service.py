@@ -11,7 +11,8 @@ import pytest
 
 from consumer.config.settings import Ops
 from consumer.net.listener import Outgoing
-from consumer.ops.monitor import HELP, Cached, stream_figures
+from consumer.ops.metrics import HELP, stream_figures
+from consumer.ops.monitor import Cached
 from consumer.ops.status import status_of
 from consumer.store.streams import Progress, Report
 from tests.ops.support import exchange, figure, following, hanging_handler, lose_history, scrape, statuses

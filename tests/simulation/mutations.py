@@ -114,7 +114,7 @@ MUTATIONS = {
     # Restores
     "a loss is told by its digest, not its revision": ("    return not same", "    return not own", "test_a_row("),
     "a loss is no conflict": ("if last and not is_earlier(last, fork", "if last and is_earlier(last, fork", "test_a_row("),
-    "what a reconcile installed is no version": (" or surviving.adds_nothing(ours, known, family)", "", "restore_to_an_older_backup_creates"),
+    "what a reconcile installed is no version": (" or causes.adds_nothing(ours, known, family)", "", "restore_to_an_older_backup_creates"),
     "an event that led up to a kept version is no conflict": (" or is_known(event, kept)", "", "restore_to_a_newer_backup_ends"),
     "a lost end is remembered though nothing is revived": ('outcome="absent") if is_new and', 'outcome="absent") if False and', "restore_to_a_newer_backup_ends"),
     "a revived record needs a decision": ("elif not recovery.allow_revived and", "elif False and", "refusal_changes_nothing"),

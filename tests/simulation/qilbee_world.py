@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from consumer.sandbox import Qilbee, Refusal, Reply
-from consumer.sources.qilbeedb import feed, settle
+from consumer.sources.qilbeedb import feed
 from tests.simulation.effects import Receiver
 from tests.simulation.losses import Losses
 from tests.simulation.sink import Store
@@ -71,7 +71,7 @@ class QilbeeWorld(World):
     def run(self):
         """Some seeds leave the pipeline almost no memory, as other streams or a huge backlog would."""
         with (
-            mock.patch.object(settle, "HELD_BYTES_MAX", self.random.choice([0, 20_000, *[settle.HELD_BYTES_MAX] * 3])),
+            mock.patch.object(feed, "HELD_BYTES_MAX", self.random.choice([0, 20_000, *[feed.HELD_BYTES_MAX] * 3])),
             mock.patch.object(feed, "REMEMBERED_MAX", self.random.choice([0, 5, feed.REMEMBERED_MAX])),
         ):
             return super().run()

@@ -3,7 +3,7 @@
 import math
 
 from consumer.errors import Retryable
-from consumer.net.network import Response
+from consumer.net import Response
 from tests.simulation.machine import WouldBlock
 
 HOOK = "http://127.0.0.1:2/hook"

@@ -15,7 +15,7 @@ from consumer.delivery.commands import detach
 from consumer.engine.commands import resume, verify
 from consumer.engine.destination import Destination
 from consumer.errors import ConsumerError
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.recovery.reconcile import Recovery, reconcile
 from tests.simulation import effects
 from tests.simulation.disk import Database, Disk, blank

@@ -51,7 +51,9 @@ def test_a_third_source_follows_halts_and_reconciles_on_an_existing_mirror(world
     world.until_state("following", stream="toys")
     assert texts() == {"a": "ball", "c": "top"}
     assert world.rows("SELECT record_id, content FROM toys ORDER BY 1") == [("a", "ball"), ("c", "top")]
-    assert "cannot be verified" in run("verify", "toys", code=2).err
+    assert "no drift in 2 records" in run("verify", "toys").out
+    world.rows("UPDATE witness_records SET record = ? WHERE record_id = 'a'", ['["a", "doll"]'])
+    assert "1 changed" in run("verify", "toys", code=1).out
     assert "has no journal" in run("audit", "toys", code=2).err
     assert daemon.stop().code == 0 and world.mirror() == world.source.visible()
 

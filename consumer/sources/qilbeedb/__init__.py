@@ -12,7 +12,7 @@ from consumer.registry import Asked, Descriptor, Table
 
 if TYPE_CHECKING:
     from consumer.doctor import Results
-    from consumer.net.network import Network
+    from consumer.net import Network
     from consumer.sources.qilbeedb.settings import QilbeeStream
     from consumer.sources.qilbeedb.source import Qilbee
 

@@ -10,7 +10,7 @@ import msgspec
 from consumer.base.files import Key
 from consumer.base.runtime import Backoff, retry
 from consumer.errors import Blocked, ConsumerError, Diverged, Halt, Misconfigured, Retryable, Waiting
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb import DESCRIPTOR
 from consumer.sources.qilbeedb.api import ROUTES

@@ -22,7 +22,7 @@ from consumer.base.files import Key
 from consumer.base.logs import unquoted
 from consumer.base.runtime import monotonic
 from consumer.errors import Blocked, ConsumerError, Diverged, Refetch, Retryable, TooLarge
-from consumer.net.network import BUSY, Endpoint, Network, Pool, Request, Response, retry_while_busy
+from consumer.net import BUSY, Endpoint, Network, Pool, Request, Response, retry_while_busy
 from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire

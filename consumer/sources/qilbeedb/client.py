@@ -12,7 +12,7 @@ from consumer.base.logs import unquoted
 from consumer.base.runtime import monotonic
 from consumer.errors import Blocked, TooLarge
 from consumer.model import Record
-from consumer.net.network import Response
+from consumer.net import Response
 from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.qilbeedb import wire

@@ -10,6 +10,7 @@ Second reads and reads for expiry join at stage 2, as a page with no events.
 
 import asyncio
 import math
+from collections.abc import Iterable
 from functools import partial
 
 from consumer import ports
@@ -18,11 +19,50 @@ from consumer.errors import Refetch
 from consumer.model import Verdict
 from consumer.ports import Confirmed, Due, Follower, Linger
 from consumer.sources import Freshness
+from consumer.sources.qilbeedb.api import ServerBudget
 from consumer.sources.qilbeedb.client import Client, ReadTimes
 from consumer.sources.qilbeedb.positions import Horizon, ServerCheckpoint, halt_for
 from consumer.sources.qilbeedb.settings import QilbeeStream
-from consumer.sources.qilbeedb.settle import REVISING, Page, Read, Window, decode, page_of, settle
+from consumer.sources.qilbeedb.settle import REVISING, Page, Read, decode, page_of, settle
 from consumer.sources.qilbeedb.wire import Cursor, Position
+
+HELD_BYTES_MAX = 8 * 2**20  # for all the streams of one server
+EVENT_BYTES = 450  # what one event takes in memory
+
+
+class Window:
+    """Holds a feed's pages from their fetch until their commit, and charges their memory to the server's budget."""
+
+    def __init__(self, budget: ServerBudget, signal: Condition) -> None:
+        self.pages: list[Page] = []  # in the order of the feed
+        self._budget, self._signal = budget, signal
+
+    def has_room(self, page: Page | None = None) -> bool:
+        """Says whether that page may take more memory or, with no page, whether a new one may be fetched.
+
+        The oldest page that is not yet written always may. Otherwise other streams could stop this one for good.
+        """
+        return self._budget.bytes_held < HELD_BYTES_MAX or page is next((it for it in self.pages if it.size), None)
+
+    def add(self, page: Page) -> None:
+        self.pages.append(page)
+        self.charge(page, EVENT_BYTES * (len(page.changes) + len(page.rechecks)))
+
+    def charge(self, page: Page, size: int) -> None:
+        page.size += size
+        self._budget.bytes_held += size
+
+    def release(self, written: Iterable[Page]) -> None:
+        """Frees pages that the open transaction has written. Each keeps its first change, which tells the lag."""
+        for page in written:
+            self.charge(page, -page.size)
+            page.changes, page.events, page.reads = page.changes[:1], {}, {}
+        self._signal.notify()
+
+    def close(self) -> None:
+        for page in self.pages:
+            self.charge(page, -page.size)
+
 
 UNREAD_PAGES_MAX = 6  # fetched ahead of the reads, so that those are full
 FILL_SECONDS = 0.01  # how long a read that is not full waits for the next pages of a backlog

@@ -9,7 +9,7 @@ import msgspec
 from consumer.base.runtime import monotonic, off_loop
 from consumer.errors import Diverged, Halt, Refetch, Waiting
 from consumer.model import Witness
-from consumer.net.network import Response
+from consumer.net import Response
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb.client import Client, ReadTimes
 from consumer.sources.qilbeedb.wire import Checkpoint, Cursor, Diagnostics, Position

@@ -13,7 +13,7 @@ from consumer.base.files import Scratch
 from consumer.losses import ORIGIN, Family, Kept, review_of, same_payload
 from consumer.model import Record
 from consumer.sources import UNDECODABLE
-from consumer.sources.qilbeedb import evidence, surviving, writes
+from consumer.sources.qilbeedb import causes, evidence, surviving, writes
 from consumer.sources.qilbeedb.positions import holds, tip_of
 from consumer.sources.qilbeedb.source import Qilbee
 from consumer.sources.qilbeedb.surviving import Current, Events
@@ -130,7 +130,7 @@ class Planner:
         """Chooses the next write that gives the server a lost version again."""
         scope, record, review = self._client.scope, current.record, review_of(lost.json)
         has_payload = record is not None and same_payload(lost.json, record.json)
-        has_expired = surviving.has_expired(lost, self._now_millis)
+        has_expired = causes.has_expired(lost, self._now_millis)
         if record and has_payload and review_of(record.json) == review:
             return self._as_it_is(current)
         half_done = record and has_payload and review_of(record.json) is None  # by a put-back that was killed
@@ -190,7 +190,7 @@ class Planner:
         return self.in_feed(current.record_id, known.revision if known else 0)
 
     def _is_untouched(self, row: Kept, family: Family, current: Current) -> bool:
-        return surviving.is_earlier(current.last, self._forks[row.fork].sequence, family.rows)
+        return causes.is_earlier(current.last, self._forks[row.fork].sequence, family.rows)
 
     def _is_intact(self, row: Kept, source: Version) -> bool:
         """Returns whether a source is still what the row cited. After a restore, one revision can name two bodies."""
@@ -198,7 +198,7 @@ class Planner:
         if source.digest == PLANNED or not (record and record.revision == source.revision):
             return source.digest == PLANNED
         is_ours = last is not None and source.digest is not None and last.digest.startswith(source.digest)
-        return is_ours or surviving.is_earlier(last, self._forks[row.fork].sequence, ())
+        return is_ours or causes.is_earlier(last, self._forks[row.fork].sequence, ())
 
     async def _note_derived(self, entries: list[FeedEntry]) -> None:
         """Notes what each new derived record needs. It ends with any of its ancestors, so each generation is read."""

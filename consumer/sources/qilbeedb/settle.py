@@ -7,19 +7,17 @@ The read stage relies on one thing here: an event's read is always applied, unle
 shows. So the later events that this read covers need no read of their own.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
 import msgspec
 from msgspec.structs import replace
 
-from consumer.base.runtime import Condition
 from consumer.errors import ConsumerError, Halt, Refetch
 from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, StoredNote, same_content
 from consumer.ports import Lookup
 from consumer.reasons import Reason
-from consumer.sources.qilbeedb.api import ServerBudget
 from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, is_delete, note_events
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
 
@@ -43,10 +41,6 @@ encode, decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Unsettled).
 
 def from_notes(notes: Mapping[str, StoredNote]) -> dict[str, Unsettled]:
     return {record_id: decode(note.text) for record_id, note in notes.items() if note.text}
-
-
-HELD_BYTES_MAX = 8 * 2**20  # for all the streams of one server
-EVENT_BYTES = 450  # what one event takes in memory
 
 
 @dataclass(slots=True, eq=False)
@@ -83,40 +77,6 @@ def page_of(entries: Sequence[FeedEntry], through: Cursor) -> Page:
     numbered, end = enumerate(changes, entries[0].cursor.sequence), entries[-1].cursor
     events = {change.record_id: (at, change) for at, change in numbered if change.kind != LEAVES_RECORD_ALONE}
     return Page(end, changes, events, in_backlog=end != through)
-
-
-class Window:
-    """Holds a feed's pages from their fetch until their commit, and charges their memory to the server's budget."""
-
-    def __init__(self, budget: ServerBudget, signal: Condition) -> None:
-        self.pages: list[Page] = []  # in the order of the feed
-        self._budget, self._signal = budget, signal
-
-    def has_room(self, page: Page | None = None) -> bool:
-        """Says whether that page may take more memory or, with no page, whether a new one may be fetched.
-
-        The oldest page that is not yet written always may. Otherwise other streams could stop this one for good.
-        """
-        return self._budget.bytes_held < HELD_BYTES_MAX or page is next((it for it in self.pages if it.size), None)
-
-    def add(self, page: Page) -> None:
-        self.pages.append(page)
-        self.charge(page, EVENT_BYTES * (len(page.changes) + len(page.rechecks)))
-
-    def charge(self, page: Page, size: int) -> None:
-        page.size += size
-        self._budget.bytes_held += size
-
-    def release(self, written: Iterable[Page]) -> None:
-        """Frees pages that the open transaction has written. Each keeps its first change, which tells the lag."""
-        for page in written:
-            self.charge(page, -page.size)
-            page.changes, page.events, page.reads = page.changes[:1], {}, {}
-        self._signal.notify()
-
-    def close(self) -> None:
-        for page in self.pages:
-            self.charge(page, -page.size)
 
 
 CREATING = frozenset({"created", "derived"})

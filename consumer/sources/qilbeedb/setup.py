@@ -11,7 +11,7 @@ from consumer.base.files import Key
 from consumer.config import BaseStream
 from consumer.config.settings import ScopeFields
 from consumer.errors import Blocked, Misconfigured
-from consumer.net.network import Network
+from consumer.net import Network
 from consumer.reasons import Reason
 from consumer.registry import Asked, Table
 from consumer.sources.qilbeedb import wire

@@ -10,8 +10,8 @@ from consumer.base.files import Key
 from consumer.base.runtime import off_loop
 from consumer.errors import ConsumerError, Diverged, Halt, Refetch, Retryable
 from consumer.model import Reading, Record, ScanPage, Verdict, Witness
-from consumer.net.network import Endpoint, Network
-from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Source, Verifiable
+from consumer.net import Endpoint, Network
+from consumer.ports import Checkpointed, Diagnosis, Follower, ResumePoint, Source
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
@@ -34,7 +34,7 @@ from consumer.sources.qilbeedb.wire import Checkpoint, Position
 NO_RECORD = "00000000-0000-4000-8000-000000000000"
 
 
-class Qilbee(Source, Checkpointed, Verifiable):
+class Qilbee(Source, Checkpointed):
     kind = "qilbeedb"
     scan_needs_verify = True
     parse = staticmethod(wire.parse)

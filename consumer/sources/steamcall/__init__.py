@@ -12,7 +12,7 @@ from consumer.registry import Asked, Descriptor, Table
 
 if TYPE_CHECKING:
     from consumer.doctor import Results
-    from consumer.net.network import Network
+    from consumer.net import Network
     from consumer.sources.steamcall.settings import SteamCallStream
     from consumer.sources.steamcall.source import SteamCall
 

@@ -17,7 +17,7 @@ from consumer.base.files import Key
 from consumer.base.logs import unquoted
 from consumer.errors import Blocked, ConsumerError, Halt, Retryable
 from consumer.model import Gap
-from consumer.net.network import Endpoint, Network, Request, Response, retry_while_busy
+from consumer.net import Endpoint, Network, Request, Response, retry_while_busy
 from consumer.reasons import Reason
 from consumer.sources import UNDECODABLE
 from consumer.sources.steamcall import wire

@@ -12,8 +12,8 @@ from consumer.base.files import Key
 from consumer.base.runtime import monotonic, off_loop
 from consumer.errors import Halt
 from consumer.model import Gap, Reading, Record, ScanPage, Verdict, Witness
-from consumer.net.network import Endpoint, Network
-from consumer.ports import Diagnosis, Follower, ResumePoint, Source, Verifiable
+from consumer.net import Endpoint, Network
+from consumer.ports import Diagnosis, Follower, ResumePoint, Source
 from consumer.sources.steamcall import wire
 from consumer.sources.steamcall.client import AS_OF_SLACK_MILLIS, Client, CursorRefused, notice_text
 from consumer.sources.steamcall.feed import Feed
@@ -43,9 +43,10 @@ class ListingProgress(Struct, frozen=True):
         return Gap(kind, self.updated_since, self.checkpoint.as_of)
 
 
-class SteamCall(Source, Verifiable):
+class SteamCall(Source):
+    """Its scans need no verify, because a restore invalidates every cursor, and a scan checks its own at the end."""
+
     kind = "steamcall"
-    scan_needs_verify = False  # A restore invalidates every cursor, and a handover checks its own at the end.
     parse, revise = staticmethod(wire.parse), staticmethod(wire.revise)
 
     def __init__(self, settings: SteamCallStream, endpoint: Endpoint, key: Key, network: Network) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 from consumer.base.runtime import forever
 from consumer.config import BaseStream, values
 from consumer.errors import Diverged, Halt
-from consumer.model import Record, Removal, ScanPage, Step, Verdict
+from consumer.model import Reading, Record, Removal, ScanPage, Step, Verdict
 from consumer.ports import Column, Diagnosis, Feed, Source, View
 from consumer.reasons import Reason
 from consumer.registry import Descriptor
@@ -59,6 +59,18 @@ class Toy(Source):
 
     async def holds(self, witness):
         return since(witness, self.writes()) is not None
+
+    async def read(self, ids):
+        writes = self.writes()
+        records = {it.record_id: it for it in records_of(writes)}
+        return Reading({key: records.get(key) for key in ids}, witness_of(writes), await self.now_millis())
+
+    async def named_since(self, witness):
+        writes = self.writes()
+        yield [key for key, _ in since(witness, writes)], witness_of(writes)
+
+    async def includes(self, witness, goal):
+        return int(witness.split()[0]) >= int(goal.split()[0]) and await self.holds(witness)
 
     async def describe(self, point, trail):
         return {}
