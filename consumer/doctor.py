@@ -82,7 +82,7 @@ async def check_up(path: Path, network: Network, *, offline: bool) -> list[Check
     results = Results()
     with results.checking("config"):
         config = load(path)
-        with contextlib.suppress(ConsumerError):  # the destination's own check reports it
+        with contextlib.suppress(ConsumerError):  # The check of the destination reports this error.
             if config.groups and not (offline and is_postgres(config.destination_url())):
                 config = config.with_members(app.recorded(config))
         results.passed("config", f"{path} is valid. Its streams: {len(config.streams)}.")
@@ -168,7 +168,7 @@ class Doctor:
                 return results.passed("group", f"The files that {name} names can be used.")
             try:
                 granted = await directory_of(group, self._network).granted()
-            except Blocked as blocked:  # the usual advice is about a stream
+            except Blocked as blocked:  # The usual advice is about a stream, so it is replaced.
                 raise Misconfigured(blocked.seen, advice=f"correct the key, or [groups.{name}]") from None
             if count or any(map(group.matches, granted or ())):
                 results.passed("group", f"The server accepts the key of {name}. Members so far: {count:,}.")

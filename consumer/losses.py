@@ -4,7 +4,7 @@
 2. Only a client's write is a version. What a reconcile installs never replaces a kept loss.
 3. An end that we saw, which is a delete, a rejection or an expiry, stands for the whole family. It stands until the
    operator prunes its kept row, or a client writes the record again.
-4. Where the evidence does not decide, we write nothing and list the row.
+4. Where the facts do not decide, we write nothing and list the row.
 """
 
 import math
@@ -45,7 +45,7 @@ class Kept(Struct, frozen=True, array_like=True):
     revision: int | None = None
     written_at_millis: int | None = None  # by the source's clock
     fork: str | None = None  # a place in the source's history; no event before it is newer than this version
-    last_event: str | None = None  # the mirror's evidence for this version, which also names the events before it
+    provenance: str | None = None  # The events that led to this version, as the mirror stored them.
     outcome: Outcome = "kept"
     epoch: int = 0  # of the reconcile that kept it
     at_millis: int = 0
@@ -104,7 +104,7 @@ def same_payload(one: str, other: str) -> bool:
         for record in records:
             record["payload"].setdefault("metadata", {}).pop(RESTORED_FROM, None)
     pairs: list[tuple[Any, Any]] = [(records[0]["payload"], records[1]["payload"])]
-    while pairs:  # a loop and not recursion, because a payload may be nested to any depth
+    while pairs:  # This is a loop and not a recursion, because a payload may be nested to any depth.
         ours, theirs = pairs.pop()
         if type(ours) is not type(theirs):
             return False

@@ -96,7 +96,7 @@ class StoredRow(Struct, array_like=True, gc=False):
 
     revision: int
     expires_at_millis: int | None
-    evidence: str | None = None
+    provenance: str | None = None
     key: int = 0  # The row's own id.
 
 
@@ -104,7 +104,7 @@ class StoredMark(Struct, array_like=True, gc=False):
     """Describes the mark that a removed row leaves."""
 
     reason: str
-    evidence: str | None
+    provenance: str | None
 
 
 class Note(Struct, gc=False):
@@ -115,11 +115,11 @@ class Note(Struct, gc=False):
 
 
 class StoredNote(Struct, array_like=True, gc=False):
-    """A record's note, if it has one, and its latest evidence, if that is known here."""
+    """A record's note, if it has one, and its latest provenance, if that is known here."""
 
     due: int | None  # This is in the store's own form.
     text: str | None
-    evidence: str | None
+    provenance: str | None
 
 
 class Gap(Struct, frozen=True):
@@ -141,7 +141,7 @@ class Step(Struct):
     removals: Sequence[Removal] = ()  # A removal may name a record that has no row.
     changes: Sequence[Change] = ()
     gaps: Sequence[Gap] = ()
-    evidence: Mapping[str, str] = {}  # By id, what justifies the row or the mark. Only the source reads it.
+    provenance: Mapping[str, str] = {}  # By id, the events that led to the row or the mark. Only the source reads it.
     at_millis: int = 0  # The latest time that the source has shown.
     notes: Mapping[str, Note | None] = {}  # These are by id. None deletes a record's note.
 
@@ -169,7 +169,7 @@ class ScanPage(Struct):
     through: str | None = None
     fraction: float | None = None
     gaps: Sequence[Gap] = ()
-    evidence: str | None = None  # It applies to every row that the page puts or removes.
+    provenance: str | None = None  # It applies to every row that the page puts or removes.
 
 
 class Reading(Struct):

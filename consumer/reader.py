@@ -176,7 +176,8 @@ class Mirror:
                 require_indexed(self._readable(row, now))
             terms = search.terms_of(text)
             filters = search.filters_of(sql.dialect, tags, values, kind, since_millis, until_millis)
-            return search.search(sql, [row for row in rows if row.progress.loaded], terms, any, filters, limit, now)
+            loaded = [row for row in rows if row.progress.loaded]
+            return search.search(sql, loaded, terms, filters, any_term=any, limit=limit, now_millis=now)
 
     def streams(self) -> list[Status]:
         """Returns the status of every stream, sorted by name. It includes the streams that may not be read."""

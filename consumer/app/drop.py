@@ -63,8 +63,8 @@ async def drop_stream(
         while await stream.write(lambda transaction: remove_some(transaction, marking)):
             on_progress(1 - stream.progress.records / max(1, row.progress.records))
         if deliver:
-            while stream.progress.fill:
-                await stream.write(lambda transaction: transaction.fill_handler(no_record, MARKS_AT_ONCE))
+            while stream.progress.backfill:
+                await stream.write(lambda transaction: transaction.continue_backfill(no_record, MARKS_AT_ONCE))
             await deliver()
         stream.live.verified_millis = None
         await stream.write(lambda transaction: finish(transaction, row, keeping))

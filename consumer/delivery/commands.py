@@ -23,7 +23,7 @@ from consumer.delivery.waiting import Queue, failure_of, queue_of
 from consumer.engine.commands import takeover
 from consumer.engine.destination import Destination
 from consumer.engine.leases import StaleTimer
-from consumer.engine.load import fill_handler
+from consumer.engine.load import continue_backfill
 from consumer.engine.stream import Stream
 from consumer.errors import ConsumerError, Misconfigured
 from consumer.model import same_content
@@ -58,15 +58,15 @@ async def backfill_handler(stream: Stream, *, restart: bool) -> dict[str, int]:
     def begin(transaction: Transaction) -> int:
         transaction.attach_handler()
         now = transaction.progress
-        if restart or not now.fill:
-            transaction.update(fill=HandlerBackfill(0, now.fill.marks_after if now.fill else now.position))
-        return 0 if restart or not now.fill else now.fill.records
+        if restart or not now.backfill:
+            transaction.update(backfill=HandlerBackfill(0, now.backfill.marks_after if now.backfill else now.position))
+        return 0 if restart or not now.backfill else now.backfill.records
 
     await require_loaded(stream)
     stream.require_handler()
     async with takeover(stream):
         earlier = await stream.write(begin)
-        await fill_handler(stream)
+        await continue_backfill(stream)
     return {"records": max(0, stream.progress.records - earlier), "resumed_after": earlier, "waiting": 0}
 
 

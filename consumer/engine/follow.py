@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from consumer.base.runtime import forever, race
-from consumer.engine.load import fill_handler, handler_is_behind, index_is_behind, load, reindex
+from consumer.engine.load import continue_backfill, handler_is_behind, index_is_behind, load, reindex
 from consumer.engine.stream import Stream
 from consumer.engine.verify import verify_after_scan
 from consumer.ports import Feed
@@ -22,7 +22,7 @@ async def follow(stream: Stream, *, once: bool) -> None:
     open_feed = await stream.diagnose()
     if index_is_behind(stream) or handler_is_behind(stream) or not stream.progress.loaded:
         await reindex(stream)
-        await fill_handler(stream)
+        await continue_backfill(stream)
         await load(stream)
         open_feed = await stream.diagnose()
     if once and stream.progress.verify_due:  # The mirror must keep following until the verify is done.

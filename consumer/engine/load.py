@@ -18,31 +18,31 @@ if TYPE_CHECKING:  # Only a reconcile keeps rows, so a worker need not load the 
     from consumer.losses import Kept
 
 LOG_SECONDS = 3
-FILL_RECORDS = (100, 4000)
+BACKFILL_RECORDS = (100, 4000)
 
 
 class Classified(NamedTuple):
-    """Holds what a reconcile has decided about some differences: the rows to keep, and the new evidence."""
+    """Holds what a reconcile has decided about some differences: the rows to keep, and the new provenance."""
 
     kept: list["Kept"]
-    evidence: dict[str, str]  # By record id, the evidence for the row or the mark that replaces ours.
+    provenance: dict[str, str]  # By record id, the provenance for the row or the mark that replaces ours.
 
 
 def handler_is_behind(stream: Stream) -> bool:
     """Returns whether the stream has a handler that has yet to be given all of the mirror."""
-    return stream.handler is not None and (stream.progress.handler is None or stream.progress.fill is not None)
+    return stream.handler is not None and (stream.progress.handler is None or stream.progress.backfill is not None)
 
 
-async def fill_handler(stream: Stream) -> None:
+async def continue_backfill(stream: Stream) -> None:
     """Gives the whole mirror to a handler that is new to the stream, before any further change is applied."""
-    size = AdaptiveSize(*FILL_RECORDS)
+    size = AdaptiveSize(*BACKFILL_RECORDS)
     while handler_is_behind(stream):
         started = monotonic()
-        await stream.write(lambda transaction: transaction.fill_handler(stream.source.parse, size.size))
+        await stream.write(lambda transaction: transaction.continue_backfill(stream.source.parse, size.size))
         size.took(monotonic() - started)
         stream.advances, stream.moves = stream.advances + 1, stream.moves + 1
-        if fill := stream.progress.fill:
-            stream.on_scan(min(1, fill.records / max(1, stream.progress.records)))
+        if backfill := stream.progress.backfill:
+            stream.on_scan(min(1, backfill.records / max(1, stream.progress.records)))
 
 
 async def load(stream: Stream) -> None:
@@ -105,10 +105,11 @@ def apply_part(
     removals = [Removal(key, "hidden" if scanning.purpose == "load" else "reconciled") for key in difference.removed]
     puts = difference.added + difference.changed
     ids = [*(put.record_id for put in puts), *difference.removed]
-    evidence = dict.fromkeys(ids, page.evidence) if page.evidence else {}
+    provenance = dict.fromkeys(ids, page.provenance) if page.provenance else {}
+    provenance |= classified.provenance
     transaction.records.absent(record.record_id for record in difference.added)
     transaction.keep(classified.kept)
-    transaction.apply(Step(page.witness, puts, removals, (), page.gaps, evidence | classified.evidence, source_millis))
+    transaction.apply(Step(page.witness, puts, removals, (), page.gaps, provenance, source_millis))
     if part.ends_page:
         transaction.update_scan(resume=page.resume, listed=page.resume is None)
 

@@ -156,7 +156,7 @@ class Exchange:
         if outgoing.status != HTTPStatus.NO_CONTENT:
             headers += [("Content-Type", outgoing.content_type), ("Content-Length", str(len(outgoing.body)))]
         head = h11.Response(status_code=outgoing.status, reason=HTTPStatus(outgoing.status).phrase, headers=headers)
-        self._writer.transport.set_write_buffer_limits(0)  # so that `drain` waits for the last byte
+        self._writer.transport.set_write_buffer_limits(0)  # This makes `drain` wait for the last byte.
         self._writer.write(self._parser.send(head) + (b"" if self._method == "HEAD" else outgoing.body))
         await asyncio.wait_for(self._writer.drain(), PEER_SECONDS)
         # Closing on unread bytes resets the connection, and the peer would never see why it was refused.

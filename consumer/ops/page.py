@@ -99,7 +99,7 @@ def render_runbook(stream: str | None = None) -> str:
     """Returns the runbook as a page, with a contents list and a way back to the status page."""
     from markdown_it import MarkdownIt
 
-    parser, markdown = MarkdownIt("js-default"), text(stream)  # this preset has tables, and no raw HTML
+    parser, markdown = MarkdownIt("js-default"), text(stream)  # This preset has tables, and no raw HTML.
     parser.add_render_rule("fence", code_block)
     parser.add_render_rule("code_inline", inline_code)
     links = (tag("li", tag("a", name, href=f"#{anchor(name)}")) for name in HEADING.findall(markdown))

@@ -19,7 +19,7 @@ from consumer.errors import Diverged
 from consumer.losses import KIND_OF, Family, Kept
 from consumer.model import Record, Removal, Step, Witness
 from consumer.ports import ResumePoint
-from consumer.sources.qilbeedb import causes, evidence, surviving
+from consumer.sources.qilbeedb import causes, provenance, surviving
 from consumer.sources.qilbeedb.source import Qilbee
 from consumer.sources.qilbeedb.surviving import Current, Fork, RowOrigin, SurvivingHistory
 from consumer.sources.qilbeedb.wire import Position
@@ -83,7 +83,7 @@ class LossFinder:
             self._suspects = await self._find_suspects()
 
     async def ends(self) -> AsyncIterator[Classified]:
-        """Yields the lost ends, with new evidence for their marks. An end whose action is `added` is revived."""
+        """Yields the lost ends, with new provenance for their marks. An end whose action is `added` is revived."""
         stream, suspects = self._stream, self._suspects or []
         for start in range(0, len(suspects), CHUNK):
             removed = await stream.records(partial(self._removed, suspects[start : start + CHUNK]))
@@ -95,13 +95,14 @@ class LossFinder:
                 if end := self._lost_end(key, it, current):
                     classified.kept.append(self._doubted(end))
                     self._revived.update([key] if end.action == "added" else [])
-                if key in self._expired:  # it is still a row, and has no mark
+                if key in self._expired:  # An expired record still has its row, so it has no mark to update.
                     continue
                 if not reading.records[key] and self.history.events.last(key):
-                    classified.evidence[key] = self.history.evidence_for(key, None)
-                elif self.history.is_lost(key, evidence.decode(it.origin.evidence)):
-                    classified.evidence[key] = evidence.scanned(self.history.events.end.sequence)
-            if start > self._checked:  # a retry starts again, and only new ground may reset its backoff
+                    classified.provenance[key] = self.history.provenance_for(key, None)
+                elif self.history.is_lost(key, provenance.decode(it.origin.provenance)):
+                    classified.provenance[key] = provenance.scanned(self.history.events.end.sequence)
+            # A retry starts from the first chunk, so only a chunk that is new may reset the backoff.
+            if start > self._checked:
                 self._checked, stream.advances = start, stream.advances + 1
             yield classified
 
@@ -122,7 +123,7 @@ class LossFinder:
 
         def store(classified: Classified, transaction: Transaction) -> None:
             transaction.keep(classified.kept)
-            transaction.apply(Step(evidence=classified.evidence))
+            transaction.apply(Step(provenance=classified.provenance))
 
         await stream.write(store_fork)
         async for classified in self.ends():
@@ -131,7 +132,7 @@ class LossFinder:
         return revived
 
     async def classify(self, part: Part) -> Classified:
-        """Returns the rows to keep from one part of the listing, and the evidence for the rows that replace them."""
+        """Returns the rows to keep from one part of the listing, and the provenance for the rows that replace them."""
         stream, found, actions, classified = self._stream, part.difference, actions_in(part), Classified([], {})
         theirs = {record.record_id: record for record in found.added + found.changed}
         await self._read_through(part.page.witness)
@@ -151,10 +152,10 @@ class LossFinder:
                 family = families.get(key, Family([key]))
                 row = self._lost_row(self._source.parse(texts[key]), known[key], theirs.get(key), action, family)
                 classified.kept.extend([self._doubted(row)] if row else [])
-            elif key not in known and key not in families and stream.progress.loaded:  # the mirror never had it
+            elif key not in known and key not in families and stream.progress.loaded:  # The mirror never had it.
                 is_news = causes.is_news(self.history.events.last(key), self.history.fork)
                 classified.kept.extend([] if is_news else [Kept(key, action, "unknown", fork=self.fork)])
-            classified.evidence[key] = self.history.evidence_for(key, theirs.get(key))
+            classified.provenance[key] = self.history.provenance_for(key, theirs.get(key))
         return classified
 
     async def finish(self) -> None:
@@ -168,9 +169,9 @@ class LossFinder:
             """
             related, known = kept.erase_deleted(transaction.sql, stream.id, ids), origins(ids, transaction.records)
             unmarked = [key for key in ids if key in related and key not in known]
-            marked = [key for key, it in known.items() if it.removed and not evidence.is_delete(it.evidence)]
-            deletes = {key: self.history.evidence_for(key, None) for key in unmarked + marked}
-            transaction.apply(Step(removals=[Removal(key, "deleted") for key in unmarked], evidence=deletes))
+            marked = [key for key, it in known.items() if it.removed and not provenance.is_delete(it.provenance)]
+            deletes = {key: self.history.provenance_for(key, None) for key in unmarked + marked}
+            transaction.apply(Step(removals=[Removal(key, "deleted") for key in unmarked], provenance=deletes))
 
         def move_forks(transaction: Transaction) -> None:
             for text in kept.distinct(transaction.sql, stream.id, "evidence", "1 = 1"):
@@ -195,8 +196,8 @@ class LossFinder:
         while marks := await stream.records(partial(Records.marks_after, record_id=after)):
             last_kinds, after = self.history.events.last_kinds(marks), max(marks)
             for key, mark in marks.items():
-                known, last_kind = evidence.decode(mark.evidence), last_kinds.get(key)
-                still_deleted = known and known.kind == last_kind == evidence.DELETED
+                known, last_kind = provenance.decode(mark.provenance), last_kinds.get(key)
+                still_deleted = known and known.kind == last_kind == provenance.DELETED
                 if self.history.is_lost(key, known) or (last_kind and not still_deleted):
                     suspects.add(key)
         return sorted(suspects)
@@ -205,7 +206,7 @@ class LossFinder:
         """Looks up these records, and leaves out those of which the mirror serves any member."""
         families = kept.families(mirror.sql, mirror.stream_id, ids)
         known, times = origins({*ids, *families}, mirror), log.removal_times(mirror.sql, mirror.stream_id, ids)
-        known |= {key: RowOrigin(known[key].evidence, "expired") for key in self._expired.keys() & known.keys()}
+        known |= {key: RowOrigin(known[key].provenance, "expired") for key in self._expired.keys() & known.keys()}
         found = {
             key: Removed(
                 known.get(key, RowOrigin(None, "reconciled")),
@@ -219,17 +220,18 @@ class LossFinder:
 
     def _lost_end(self, key: str, removed: Removed, current: Current) -> Kept | None:
         """Returns the row to keep for a removed record. Its action is `added` if the record is revived."""
-        fork, known = self.history.fork, evidence.decode(removed.origin.evidence)
+        fork, known = self.history.fork, provenance.decode(removed.origin.provenance)
         end, is_new = self._end_that_stands(key, removed, current)
         if end is None or current.is_deleted:
             return None
         shared = min(fork.shared.sequence, surviving.fork_cursor(end.fork).sequence)
         cause = causes.of_end(end, current.last, shared, [*removed.family.rows, end])
-        row = Kept(key, "none", cause, None, end.revision, end.written_at_millis, self.fork, end.last_event)
-        if current.record and not (current.record.sources and end.cause == "lost_update"):  # it ends with its source
+        row = Kept(key, "none", cause, None, end.revision, end.written_at_millis, self.fork, end.provenance)
+        # A derived record that expired with its source needs no write of its own.
+        if current.record and not (current.record.sources and end.cause == "lost_update"):
             return replace(row, action="added") if cause != "conflict" else row if is_new else None
         # A put-back's own delete may be the one that is lost. The first delete then says when the record was created.
-        first = evidence.decode(end.last_event) or known
+        first = provenance.decode(end.provenance) or known
         is_undone = (is_new or self.history.is_lost(key, known)) and first and causes.born_before(first, fork)
         if end.cause == "lost_delete" and (current.last or is_undone):
             # The record is hidden, but the server has its text again.
@@ -238,18 +240,20 @@ class LossFinder:
 
     def _end_that_stands(self, key: str, removed: Removed, current: Current) -> tuple[Kept | None, bool]:
         """Returns the last end that we saw of a record, and whether no earlier reconcile has kept it."""
-        reason, family, known = removed.origin.removed or "", removed.family, evidence.decode(removed.origin.evidence)
+        reason, family = removed.origin.removed or "", removed.family
+        known = provenance.decode(removed.origin.provenance)
         cause = causes.end_of(reason, known)
         written_at = known.at_millis if known and known.at_millis and cause != "lost_update" else removed.at_millis
         end = Kept(key, "none", cause or "unknown", None, known.revision if known else 0, written_at, self.fork)
         if cause and self.history.is_lost(key, known) and not causes.adds_nothing(None, known, family):
-            return replace(end, last_event=removed.origin.evidence), True
+            return replace(end, provenance=removed.origin.provenance), True
         if family.standing_end and (reason != "source_changed" or family.standing_end.cause == "lost_delete"):
             return family.standing_end, False
-        if reason == "deleted":  # no history goes on after a delete, whatever the positions say
+        if reason == "deleted":  # A delete is final, so it stands whatever the positions say.
             newest = family.rows[-1] if family.rows else None
             if newest and (newest.cause, newest.outcome) == ("conflict", "kept"):
-                return replace(newest, cause="lost_delete"), False  # its fork shows whether the later write survives
+                # The kept row's fork shows whether the client's later write has survived.
+                return replace(newest, cause="lost_delete"), False
             return (None if newest else end), not newest
         # If a read found nothing and no event explained that yet, we cannot tell how to end the record again.
         is_unexplained = reason in ("hidden", "expired") and not causes.is_news(current.last, self.history.fork)
@@ -260,7 +264,7 @@ class LossFinder:
         self, ours: Record, origin: RowOrigin, theirs: Record | None, action: str, family: Family
     ) -> Kept | None:
         """Returns the row to keep for a record that differs, if the server has lost the mirror's version of it."""
-        key, events, known = ours.record_id, self.history.events, evidence.decode(origin.evidence)
+        key, events, known = ours.record_id, self.history.events, provenance.decode(origin.provenance)
         last = events.last(key)
         own = events.at_revision(key, ours.revision) if last and last.revision >= ours.revision else None
         # A restore may have given the mirror a version that is older than one which it had kept.
@@ -269,7 +273,7 @@ class LossFinder:
         cause = causes.of_row(ours, known, seen, self.history.fork)
         if cause is None or causes.adds_nothing(ours, known, family):
             return None
-        return Kept(key, action, cause, ours.json, ours.revision, ours.modified_at_millis, self.fork, origin.evidence)
+        return Kept(key, action, cause, ours.json, ours.revision, ours.modified_at_millis, self.fork, origin.provenance)
 
     def _doubted(self, row: Kept) -> Kept:
         """Makes the cause `unknown` if the mirror has forgotten a recovery, since clients may have written after it."""
@@ -292,6 +296,6 @@ def actions_in(part: Part) -> dict[str, str]:
 
 
 def origins(ids: Collection[str], mirror: Records) -> dict[str, RowOrigin]:
-    rows = {key: RowOrigin(row.evidence) for key, row in mirror.held(ids).items()}
+    rows = {key: RowOrigin(row.provenance) for key, row in mirror.held(ids).items()}
     marks = mirror.marks([key for key in ids if key not in rows])
-    return rows | {key: RowOrigin(mark.evidence, mark.reason) for key, mark in marks.items()}
+    return rows | {key: RowOrigin(mark.provenance, mark.reason) for key, mark in marks.items()}

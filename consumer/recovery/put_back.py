@@ -111,7 +111,7 @@ class PutBack:
             raise ConsumerError(f"Another put-back is at work on {stream.name}. Wait for it to finish, or stop it.")
         try:
             senders = await stream.destination.read(lambda sql: kept.distinct(sql, stream.id, "sender", OPEN_ROWS))
-            if others := set(senders) - {writer.subject}:  # the server keeps idempotency keys by subject
+            if others := set(senders) - {writer.subject}:  # The server keeps idempotency keys by subject.
                 raise Misconfigured(
                     f"A put-back by subject {min(others)!r} left commands unanswered, and this key's is "
                     f"{writer.subject!r}, under which they could be made twice. Finish it with a key of "
@@ -179,7 +179,7 @@ class PutBack:
         try:
             await self._begin(await stream.destination.read(load))
             decided = -1
-            while decided < results.decided:  # a derived record waits for a later pass than its sources
+            while decided < results.decided:  # A derived record is decided in a later pass than its sources.
                 decided = results.decided
                 for chunk in results.chunks(f"state = '{WAITING}'"):
                     if not is_reconciling:
@@ -293,7 +293,7 @@ class PutBack:
         unsent -= was_unsent
         try:
             answer = await self._keyed().send(write)
-        except Misconfigured:  # the server refused the key
+        except Misconfigured:  # The server refused the key, so it wrote nothing.
             unsent |= was_unsent
             raise
         if isinstance(answer, Version):

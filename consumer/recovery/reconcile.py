@@ -155,7 +155,7 @@ async def cause_of(stream: Stream) -> Halt | None:
     for halt in (found, stream.progress.halt):
         if halt and halt.reason in (*stream.descriptor.halts_barring_reconcile, Reason.DROPPING):
             raise Halt(halt.reason, f"{stream.name} cannot be reconciled while it has this halt.", advice=halt.advice)
-    await anext(stream.source.scan(None))  # this refuses an inactive journal
+    await anext(stream.source.scan(None))  # This raises if the journal is not active.
     return found
 
 
@@ -173,7 +173,8 @@ def begin(
     transaction.skip_to(source_millis)
     kept.copy_links(transaction.sql, transaction.records.stream_id)
     if now.scan and now.scan.purpose == "reconcile":
-        if forgetful and now.scan.command is None:  # the destination was restored to the middle of a reconcile
+        # The destination was restored from a backup that was taken during a reconcile.
+        if forgetful and now.scan.command is None:
             transaction.update_scan(full=True)
         return
     full = forgetful or now.halt.reason in FORGETFUL_HALTS
@@ -186,7 +187,7 @@ def begin(
 
 async def repair(stream: Stream, losses: LossFinder | None, recovery: Recovery) -> None:
     await stream.reread()
-    if stream.progress.scan is None:  # its last commit landed after all
+    if stream.progress.scan is None:  # The last attempt reported an error, but its commit succeeded.
         return
     if stream.progress.scan.command is None:
         await replace_rows(stream, stream.progress.scan.epoch, losses, recovery)
@@ -225,7 +226,7 @@ async def replace_rows(stream: Stream, epoch: int, losses: LossFinder | None, re
         if revived and recovery.put_back:
             await recovery.put_back.end_revived(epoch)
             revived = await losses.keep_ends()
-        if revived and not recovery.allow_revived:  # the source has changed since the first check
+        if revived and not recovery.allow_revived:  # The source has changed since the first check.
             raise Revived(revived)
     await apply_listing(stream, partial(classify, stream, losses))
     if losses:

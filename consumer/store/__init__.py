@@ -8,7 +8,7 @@ from consumer.base.files import is_postgres
 from consumer.errors import Misconfigured
 from consumer.store.database import Database
 
-if TYPE_CHECKING:  # a reader needs no config
+if TYPE_CHECKING:  # A reader does not need to load the config.
     from consumer.config import Config
 
 Access = Literal["read", "check", "write", "create", "edit"]

@@ -57,7 +57,7 @@ def keep(sql: Sql, stream_id: int, epoch: int, at_millis: int, rows: Sequence[Ke
     values = [
         (
             *(it.record_id, it.action, it.cause, it.record, it.revision and u64(it.revision), it.written_at_millis),
-            *(it.fork, it.last_event, it.outcome, int(it.outcome == "kept"), stream_id, epoch, at_millis),
+            *(it.fork, it.provenance, it.outcome, int(it.outcome == "kept"), stream_id, epoch, at_millis),
         )
         for it in rows
     ]
@@ -209,7 +209,8 @@ def erase_deleted(sql: Sql, stream_id: int, ids: Collection[str]) -> Collection[
     if found:
         close(sql, stream_id, "put_back", "cause = 'lost_delete' AND record_id = ANY(?)", [*found])
         erase(sql, stream_id, "record_id = ANY(?)", [*found])
-    for descendants in take_descendants(sql, stream_id, [*ids, *found]):  # a lost delete of one must still be made
+    # Only rows with text are closed, since a lost delete must still be put back.
+    for descendants in take_descendants(sql, stream_id, [*ids, *found]):
         erase(sql, stream_id, "record IS NOT NULL AND record_id = ANY(?)", descendants)
     return found
 

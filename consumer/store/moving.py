@@ -129,7 +129,7 @@ def holds_copy(target: Location, note: Move | None) -> bool:
         return True
     if retired:
         with target.open("edit") as new:
-            if found is None and new.location == retired.other:  # the move is complete
+            if found is None and new.location == retired.other:  # The move is complete.
                 return True
         raise Moved(retired)
     if is_reserved(found):
@@ -224,7 +224,7 @@ def copy_records(old: Sql, new: Sql, columns: Sequence[str], advance: Callable[[
         return *row, new.search_text(progress[stream_id].indexing, text, more_text or "")
 
     found = parts(old.scan(f"SELECT {', '.join(columns)} FROM {RECORDS} ORDER BY id"), lambda row: len(row[record]))
-    with ThreadPoolExecutor(1) as reader:  # prepares each part while the one before it is written
+    with ThreadPoolExecutor(1) as reader:  # This thread prepares each part while the one before it is written.
         prepare = partial(next, ((digest(part), list(map(with_words, part))) for part in found), None)
         coming = reader.submit(prepare)
         while prepared := coming.result():
@@ -257,9 +257,9 @@ def start_afresh(sql: Sql) -> None:
     """Leaves the copied streams with no worker. A handler's tables are not copied, so it gets every record again."""
     for row in streams.every(sql, 0, dropped=True).values():
         was = row.progress
-        fill = HandlerBackfill(0, was.position) if was.handler and was.records else None
+        backfill = HandlerBackfill(0, was.position) if was.handler and was.records else None
         sql.run(
             """UPDATE witness_streams SET owner = NULL, wanted = 0, state = 'stopped', reason = NULL, progress = ?
             WHERE id = ?""",
-            [streams.as_json(replace(was, fill=fill, handler_left_at=None, reindexed=None)), row.id],
+            [streams.as_json(replace(was, backfill=backfill, handler_left_at=None, reindexed=None)), row.id],
         )

@@ -36,7 +36,7 @@ COLUMNS = (
 )
 NOTE_COLUMNS = ("stream_id", "record_id", "due", "note", "evidence")
 SIGN = 2**63  # subtracted from a position, so that all 64 bits fit a signed column and still sort
-NEWEST_EVIDENCE = """coalesce((SELECT n.evidence FROM witness_notes n
+NEWEST_PROVENANCE = """coalesce((SELECT n.evidence FROM witness_notes n
     WHERE n.stream_id = m.stream_id AND n.record_id = m.record_id), m.evidence)"""
 NOTHING = StoredNote(None, None, None)
 SHOWN = f"s.id = ? AND r.stream_id = s.id AND {schema.visible('?')}"
@@ -61,8 +61,8 @@ class Records:
         self._noted: dict[str, StoredNote] = {}  # from `notes`, so that `annotate` need not look again
 
     def held(self, ids: Collection[str]) -> dict[str, StoredRow]:
-        """Returns the revision, expiry and evidence of each of these records that has a row."""
-        columns = f"CAST(revision AS text), expires_at_millis, {NEWEST_EVIDENCE}, id"
+        """Returns the revision, expiry and provenance of each of these records that has a row."""
+        columns = f"CAST(revision AS text), expires_at_millis, {NEWEST_PROVENANCE}, id"
         rows = self._select(columns, "witness_records", ids, StoredRow)
         self.absent(ids)
         self._known.update(rows)
@@ -74,16 +74,16 @@ class Records:
 
     def marks(self, ids: Collection[str]) -> dict[str, StoredMark]:
         """Returns the removal marks of these records. A mark counts only while its record has no row."""
-        return self._select(f"reason, {NEWEST_EVIDENCE}", "witness_marks", ids, StoredMark)
+        return self._select(f"reason, {NEWEST_PROVENANCE}", "witness_marks", ids, StoredMark)
 
     def marks_after(self, record_id: str) -> dict[str, StoredMark]:
         """Returns the next marks after this id, in id order, of records that have no row."""
         found = self.sql.rows(
-            f"""SELECT record_id, reason, {NEWEST_EVIDENCE} FROM witness_marks m
+            f"""SELECT record_id, reason, {NEWEST_PROVENANCE} FROM witness_marks m
             WHERE stream_id = ? AND record_id > ? AND {CURRENT_MARK} ORDER BY record_id LIMIT {RANGE_ROWS * 8}""",
             [self.stream_id, record_id],
         )
-        return {key: StoredMark(reason, evidence) for key, reason, evidence in found}
+        return {key: StoredMark(reason, provenance) for key, reason, provenance in found}
 
     def texts(self, ids: Collection[str]) -> dict[str, str]:
         """Returns the JSON of each of these records that has a row."""
@@ -139,7 +139,7 @@ class Records:
         return rows
 
     def add(
-        self, records: Sequence[Record], after: int, evidence: Mapping[str, str], indexing: Indexing = "words"
+        self, records: Sequence[Record], after: int, provenance: Mapping[str, str], indexing: Indexing = "words"
     ) -> None:
         """Inserts records that have no row, at the positions that follow `after`."""
         if not records:
@@ -147,7 +147,7 @@ class Records:
         # In id order, so that each page of the index is visited once.
         stream_id, records = self.stream_id, sorted(records, key=attrgetter("record_id"))
         ids = range(key_of(stream_id, after + 1), key_of(stream_id, after + 1 + len(records)))
-        self.sql.add_records(COLUMNS, self._as_rows(ids.start, records, evidence, indexing), ids)
+        self.sql.add_records(COLUMNS, self._as_rows(ids.start, records, provenance, indexing), ids)
         links = [(stream_id, r.record_id, source, u64(cited)) for r in records for source, cited in r.sources]
         self.sql.insert("witness_links", ("stream_id", "record_id", "source_id", "revision"), links)
 
@@ -164,7 +164,7 @@ class Records:
         return found[-1][0] - base if len(found) == REINDEXED_ROWS else None
 
     def mark(
-        self, removals: Sequence[Removal], after: int, revisions: Mapping[str, int], evidence: Mapping[str, str]
+        self, removals: Sequence[Removal], after: int, revisions: Mapping[str, int], provenance: Mapping[str, str]
     ) -> None:
         """Stores a mark for each removal, at the positions that follow `after`."""
         self.delete("witness_marks", [removal.record_id for removal in removals])
@@ -177,26 +177,26 @@ class Records:
                 it.reason,
                 u64(revisions.get(it.record_id, 0)),
                 now,
-                evidence.get(it.record_id),
+                provenance.get(it.record_id),
             )
             for key, it in enumerate(removals, key_of(stream_id, after + 1))
         ]
         self.sql.insert("witness_marks", MARK_COLUMNS, rows)
 
     def annotate(self, step: Step) -> None:
-        """Stores the step's notes, and the new evidence of each record whose row it did not write.
+        """Stores the step's notes, and the new provenance of each record whose row it did not write.
 
         A record that `notes` was not asked about counts as having no note. That saves a lookup for each new record.
         """
         written = {it.record_id for moved in (step.puts, step.removals) for it in moved}
-        changed = sorted(step.notes.keys() | (step.evidence.keys() - written) | (self._noted.keys() & written))
+        changed = sorted(step.notes.keys() | (step.provenance.keys() - written) | (self._noted.keys() & written))
         rows = []
         for key in changed:
             was = self._noted.get(key, NOTHING)
-            due, text, newest = was.due, was.text, step.evidence.get(key) or was.evidence
+            due, text, newest = was.due, was.text, step.provenance.get(key) or was.provenance
             if key in step.notes:
                 due, text = (note.due - SIGN, note.text) if (note := step.notes[key]) else (None, None)
-            if text or (newest and key not in written):  # A row that was just written holds its own evidence.
+            if text or (newest and key not in written):  # A row that was just written holds its own provenance.
                 rows.append((self.stream_id, key, due, text, newest))
         if changed:
             delete = "DELETE FROM witness_notes WHERE stream_id = ? AND record_id = ANY(?)"
@@ -275,7 +275,7 @@ class Records:
         return dict(self.sql.rows(query, [self.stream_id, position - SIGN, limit]))
 
     def _as_rows(
-        self, first_id: int, records: Sequence[Record], evidence: Mapping[str, str], indexing: Indexing
+        self, first_id: int, records: Sequence[Record], provenance: Mapping[str, str], indexing: Indexing
     ) -> Iterator[tuple[Any, ...]]:
         """Yields each record as a row of `COLUMNS`. Its text is stored as a place in its JSON, where it has one."""
         for key, record in enumerate(records, first_id):
@@ -283,7 +283,7 @@ class Records:
             if "\\" in tags:
                 tags = encode([tag.replace(NUL, NO_NUL) for tag in record.tags]).decode()
             text_at, text_length = record.json.find(text) + 1, len(text)
-            if not text_at and NUL not in text:  # a negative length marks a JSON string, with its quotes and escapes
+            if not text_at and NUL not in text:  # A negative length marks a JSON string, with its quotes and escapes.
                 literal = encode(text).decode()
                 text_at, text_length = record.json.find(literal) + 1, -len(literal)
             yield (
@@ -297,7 +297,7 @@ class Records:
                 record.modified_at_millis,
                 record.event_time_millis,
                 self._now_millis,
-                evidence.get(record.record_id),
+                provenance.get(record.record_id),
                 kind and kind.replace(NUL, NO_NUL),
                 text_at or None,
                 text_length if text_at else None,
@@ -325,7 +325,7 @@ class Records:
 
 
 def forget_reminders(sql: Sql, stream_id: int) -> None:
-    """Cancels every second read that the stream's notes ask for. The evidence in them stays."""
+    """Cancels every second read that the stream's notes ask for. The provenance in them stays."""
     sql.run("UPDATE witness_notes SET due = NULL, note = NULL WHERE stream_id = ? AND due IS NOT NULL", [stream_id])
 
 

@@ -85,8 +85,9 @@ def search(
     sql: Sql,
     streams: Sequence[StreamRow],
     terms: list[str],
-    any_term: bool,
     filters: list[tuple[str, list[Any]]],
+    *,
+    any_term: bool,
     limit: int,
     now_millis: int,
 ) -> list[Hit]:

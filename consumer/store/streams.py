@@ -87,7 +87,7 @@ class Progress(Struct, frozen=True):
     gaps: int = 0
     position: int = 0  # the last one that the log has given out
     handler: str | None = None  # as module:function
-    fill: HandlerBackfill | None = None
+    backfill: HandlerBackfill | None = msgspec.field(name="fill", default=None)
     handler_left_at: int | None = None  # the position up to which a retired handler's tables are right
     drop_everywhere: bool = False
     indexing: Indexing = "words"
@@ -226,7 +226,7 @@ def register(sql: Sql, sources: Mapping[str, str]) -> None:
     """Adds the streams that are new, and brings back those that were dropped."""
     if not sources.keys() - {name for (name,) in sql.rows("SELECT name FROM witness_streams WHERE dropped = 0")}:
         return
-    sql.hold(0)  # no stream has this id, so it only keeps two workers from choosing the same ids
+    sql.hold(0)  # No stream has this id. Holding it keeps two workers from choosing the same new ids.
     known = sql.rows("SELECT name, id, dropped FROM witness_streams")
     for name in [name for name, _, dropped in known if dropped and name in sources]:
         sql.run("UPDATE witness_streams SET dropped = 0, source = ? WHERE name = ?", [sources[name], name])

@@ -55,9 +55,9 @@ class Transaction:
         any_kept = self.records.has_any("witness_displaced")
         if any_kept and not self.progress.scan:
             self._refuse_revived(step.puts)
-        moved = self._write(step.puts, step.removals, step.changes, step.evidence)
+        moved = self._write(step.puts, step.removals, step.changes, step.provenance)
         if self.progress.scan and self.records.has_any("witness_notes"):  # A feed has already read its notes.
-            self.records.notes(step.evidence)
+            self.records.notes(step.provenance)
         self.records.annotate(step)
         if not self.progress.scan:
             self.enforce_derived([put.record_id for put in step.puts if put.sources], moved)
@@ -132,29 +132,30 @@ class Transaction:
         now.require_handler(self._name, self._handler.name if self._handler else None)
         if self._handler and not now.handler:
             left_at = now.handler_left_at
-            fill = HandlerBackfill(0, now.position if left_at is None else left_at) if now.records or left_at else None
-            self.update(handler=self._handler.name, fill=fill, handler_left_at=None)
+            start = HandlerBackfill(0, now.position if left_at is None else left_at) if now.records or left_at else None
+            self.update(handler=self._handler.name, backfill=start, handler_left_at=None)
 
     def detach_handler(self) -> None:
         """Retires the stream's handler, and remembers the position up to which its tables are right."""
         now = self.progress
         if now.handler:
-            left_at = now.fill.marks_after if now.fill else now.position
-            self.update(handler=None, fill=None, handler_left_at=left_at)
+            left_at = now.backfill.marks_after if now.backfill else now.position
+            self.update(handler=None, backfill=None, handler_left_at=left_at)
 
-    def fill_handler(self, parse: Callable[[str], Record], limit: int) -> None:
+    def continue_backfill(self, parse: Callable[[str], Record], limit: int) -> None:
         """Gives the handler the next part of the log, if it is behind."""
         self.attach_handler()
-        if not (self._handler and (fill := self.progress.fill)):
+        if not (self._handler and (backfill := self.progress.backfill)):
             return
-        entries, ended = log.entries(self.sql, self._id, fill.position, limit, RANGE_BYTES)
+        entries, ended = log.entries(self.sql, self._id, backfill.position, limit, RANGE_BYTES)
         puts = [parse(text) for text in log.texts(self.sql, self._id, entries)]
-        removals = [Removal(it.record_id, it.reason) for it in entries if it.reason and it.position > fill.marks_after]
+        removals = [
+            Removal(it.record_id, it.reason) for it in entries if it.reason and it.position > backfill.marks_after
+        ]
         if puts or removals:
             self._handler.apply(self.sql, Batch(self._name, "backfill", self.progress.epoch, puts, removals))
-        self.update(
-            fill=None if ended else HandlerBackfill(entries[-1].position, fill.marks_after, fill.records + len(puts))
-        )
+        sent = backfill.records + len(puts)
+        self.update(backfill=None if ended else HandlerBackfill(entries[-1].position, backfill.marks_after, sent))
 
     def _refuse_revived(self, puts: Sequence[Record]) -> None:
         """Halts if the source serves a record that we saw deleted, rejected or expired.
@@ -175,8 +176,8 @@ class Transaction:
         if passed := [key for (key,) in found if key <= self._last_committed]:
             puts, position = records_at(self.sql, self._id, passed), self.progress.position
             rows = self.records.remove([put.record_id for put in puts])
-            evidence = {key: row.evidence for key, row in rows.items() if row.evidence}
-            self.records.add(puts, position, evidence, self.progress.indexing)
+            provenance = {key: row.provenance for key, row in rows.items() if row.provenance}
+            self.records.add(puts, position, provenance, self.progress.indexing)
             self.update(position=position + len(puts))
         derived.set_expiries(self.records, expiries)
 
@@ -185,7 +186,7 @@ class Transaction:
         puts: Sequence[Record],
         removals: Sequence[Removal],
         changes: Sequence[Change],
-        evidence: Mapping[str, str],
+        provenance: Mapping[str, str],
     ) -> list[str]:
         """Stores the puts and removals, calls the handler, and returns the ids of the rows that they replaced.
 
@@ -198,14 +199,14 @@ class Transaction:
         self.attach_handler()
         moved, position = self.records.remove(put_ids + removed_ids), self.progress.position
         batch = self._batch(puts, [removal for removal in removals if removal.record_id in moved], changes)
-        evidence = {key: row.evidence for key, row in moved.items() if row.evidence} | dict(evidence)
-        self.records.add(puts, position, evidence, self.progress.indexing)
+        provenance = {key: row.provenance for key, row in moved.items() if row.provenance} | dict(provenance)
+        self.records.add(puts, position, provenance, self.progress.indexing)
         if removals:
             revisions = {key: row.revision for key, row in moved.items()} | {c.record_id: c.revision for c in changes}
-            self.records.mark(removals, position + len(puts), revisions, evidence)
+            self.records.mark(removals, position + len(puts), revisions, provenance)
         self.update(position=position + len(puts) + len(removals))
         self._count(len(puts), len(batch.removals), len(moved), len(changes))
-        if self._handler and not self.progress.fill and (puts or batch.removals or changes):
+        if self._handler and not self.progress.backfill and (puts or batch.removals or changes):
             self._handler.apply(self.sql, batch)
         return list(moved)
 

@@ -58,7 +58,7 @@ def definitions(dialect: Dialect) -> dict[str, str]:
 
 
 def source_views() -> dict[str, View]:
-    from consumer import registry  # a reader needs no source
+    from consumer import registry  # A reader does not need to load the sources.
 
     return {name: registry.descriptor(name).view for name in registry.NAMES}
 

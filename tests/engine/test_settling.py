@@ -34,14 +34,14 @@ def fresh(alive, revision):
 class Mirror:
     """The `Lookup` of one row."""
 
-    def __init__(self, row, note, mark=None, evidence=None):
-        self.row, self.note, self.mark, self.evidence = row, note, mark, evidence
+    def __init__(self, row, note, mark=None, provenance=None):
+        self.row, self.note, self.mark, self.provenance = row, note, mark, provenance
 
     def held(self, ids):
         return {KEY: StoredRow(self.row.revision, self.row.valid_until_millis)} if self.row and KEY in ids else {}
 
     def marks(self, ids):
-        return {KEY: StoredMark(self.mark, self.evidence)} if self.mark and KEY in ids else {}
+        return {KEY: StoredMark(self.mark, self.provenance)} if self.mark and KEY in ids else {}
 
     def texts(self, ids):
         return {KEY: self.row.json}
@@ -163,13 +163,13 @@ def test_a_record_that_we_saw_deleted_is_never_put(page):
 
 
 def test_after_a_lost_delete_a_record_may_be_changed_but_not_created_again():
-    def after(evidence, *page):
-        return applied(Mirror(None, None, "deleted", evidence), event(*page))
+    def after(provenance, *page):
+        return applied(Mirror(None, None, "deleted", provenance), event(*page))
 
     assert after("s 0 5 0 ", "updated", 5, record(5)) == ["put"]
-    for evidence, kind in (("d 2 5 0 abcd 9", "updated"), ("s 0 5 0 ", "created")):
+    for provenance, kind in (("d 2 5 0 abcd 9", "updated"), ("s 0 5 0 ", "created")):
         with pytest.raises(Halt, match="was deleted"):
-            after(evidence, kind, 5, record(5))
+            after(provenance, kind, 5, record(5))
 
 
 def test_a_null_does_not_replace_the_mark_of_a_deletion():

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from consumer.losses import Kept
 from consumer.model import Change
-from consumer.sources.qilbeedb import causes, evidence, wire
+from consumer.sources.qilbeedb import causes, provenance, wire
 from consumer.sources.qilbeedb.causes import Surviving
 from consumer.sources.qilbeedb.surviving import Fork, ServerEvent
 
@@ -19,7 +19,7 @@ def cursor(sequence):
 FORK = Fork(cursor(8), False, cursor(10), 14, 20, restored=True)
 WHOLE = replace(FORK, start=cursor(0), whole=True)
 INTACT = Fork(cursor(20), False, cursor(20), 21, 20, restored=False)
-SCAN = evidence.scanned(20)
+SCAN = provenance.scanned(20)
 
 
 def record(revision, text="ours", expiry=None, created=100, **more):
@@ -87,8 +87,8 @@ ROWS = {
     "a scanned row that survived": (record(2), SCAN, record(3), [event(9, "u", 2), event(15, "u", 3)], WHOLE, None),
     "or may have": (record(2), SCAN, record(3), [event(11, "u", 2, at=500), event(15, "u", 3)], WHOLE, "unknown"),
     "read ahead of its event": (record(2), "c 1 3 3 aaaa", record(2, "new"), [event(14, "u", 2)], FORK, "conflict"),
-    "no evidence, but the feed decides": (record(1), None, record(2), [event(15, "u", 2)], FORK, None),
-    "no evidence": (record(2), None, None, [], FORK, "unknown"),
+    "no provenance, but the feed decides": (record(1), None, record(2), [event(15, "u", 2)], FORK, None),
+    "no provenance": (record(2), None, None, [], FORK, "unknown"),
 }
 DELETE = "d 2 15 3 aaaa 500"
 ENDS = {
@@ -113,28 +113,28 @@ AFTER_A_DELETE = {
 @pytest.mark.parametrize("case", ROWS)
 def test_a_row(case):
     ours, known, listed, events, fork, cause = ROWS[case]
-    assert causes.of_row(ours, evidence.decode(known), seen(ours.revision, listed, events), fork) == cause
+    assert causes.of_row(ours, provenance.decode(known), seen(ours.revision, listed, events), fork) == cause
 
 
 @pytest.mark.parametrize("case", ENDS)
 def test_what_ended_a_record(case):
     reason, known, cause = ENDS[case]
-    assert causes.end_of(reason, evidence.decode(known)) == cause
+    assert causes.end_of(reason, provenance.decode(known)) == cause
 
 
 @pytest.mark.parametrize("case", AFTER_A_DELETE)
 def test_whether_a_lost_delete_stands(case):
     last, cause = AFTER_A_DELETE[case]
-    end = Kept("x", "added", "lost_delete", None, 3, 500, last_event="d 3 15 3 aaaabbbb 500")
+    end = Kept("x", "added", "lost_delete", None, 3, 500, provenance="d 3 15 3 aaaabbbb 500")
     assert causes.of_end(end, last, FORK.shared.sequence, [end]) == cause
 
 
-def test_evidence_remembers_a_records_birth_and_its_last_events():
+def test_provenance_remembers_a_records_birth_and_its_last_events():
     kinds = ["created", "updated", "embedding_attached", "updated", "reviewed", "reviewed"]
     changes = [
         Change(str(n) * 64, kind, "x", r, 70) for n, (kind, r) in enumerate(zip(kinds, [1, 2, 2, 3, 4, 5], strict=True))
     ]
     noted = {}
-    evidence.note_events([*changes, Change("f" * 64, "updated", "old", 7, 70)], 107, {"old": ""}, noted)
-    assert evidence.decode(noted["x"]) == ("r", 5, 106, 101, "55554444333311110000", 70, 104)
-    assert evidence.decode(noted["old"]).born == evidence.UNKNOWN
+    provenance.note_events([*changes, Change("f" * 64, "updated", "old", 7, 70)], 107, {"old": ""}, noted)
+    assert provenance.decode(noted["x"]) == ("r", 5, 106, 101, "55554444333311110000", 70, 104)
+    assert provenance.decode(noted["old"]).born == provenance.UNKNOWN

@@ -136,7 +136,7 @@ class Oracle:
         )
         erased.update(key for (key,) in rows(NEWER_VERSION_KEPT))
         assert {key for key, _ in lost} <= erased | self._world.ever_deleted(), "a displaced row was lost"
-        if self.progress().handler and not self.progress().fill:
+        if self.progress().handler and not self.progress().backfill:
             assert dict(rows("SELECT record_id, record FROM copied")) == stored, "the handler's copy differs"
         assert not rows("SELECT 1 FROM counted WHERE times > 1"), "the handler saw an event twice"
 

@@ -131,7 +131,7 @@ class World:
     async def _catch_up(self):
         def settled():
             progress = self.oracle.progress()
-            return progress.halt or (progress.handler and not progress.fill and self.in_step())
+            return progress.halt or (progress.handler and not progress.backfill and self.in_step())
 
         if self.random.random() < 0.3 or "detach" in self.happened:  # only a start gives a webhook its cursor
             for worker in self.workers:

@@ -1,4 +1,4 @@
-"""A record's note and its latest evidence, wherever they are stored, against a plain dict of each."""
+"""A record's note and its latest provenance, wherever they are stored, against a plain dict of each."""
 
 import contextlib
 import random
@@ -14,20 +14,20 @@ IDS = [f"r{number}" for number in range(6)]
 
 
 def random_step(rng, number, *, scanning):
-    """A write always has evidence here. Only a feed keeps notes."""
+    """A write always has provenance here. Only a feed keeps notes."""
     put, removed, unmoved = ({key for key in IDS if rng.random() < 0.2} for _ in range(3))
     noted = [] if scanning else rng.sample(IDS, 2)
     return Step(
         puts=[Record(key, number, "{}") for key in sorted(put)],
         removals=[Removal(key, "hidden") for key in sorted(removed - put)],
-        evidence=dict.fromkeys(put | removed | unmoved, f"evidence {number}"),
+        provenance=dict.fromkeys(put | removed | unmoved, f"provenance {number}"),
         notes={key: rng.choice([None, Note(number, f"note {number}")]) for key in noted},
     )
 
 
 @pytest.mark.both
-def test_the_latest_note_and_evidence_are_found_after_any_steps(destination):
-    rng, evidence, noted, position = random.Random(1), {}, {}, 0
+def test_the_latest_note_and_provenance_are_found_after_any_steps(destination):
+    rng, provenance, noted, position = random.Random(1), {}, {}, 0
     database = open_database(destination.url, "create", destination.settings.get("schema"))
     with contextlib.closing(database), database.write() as sql:
         for number in range(2, 150):
@@ -37,12 +37,16 @@ def test_the_latest_note_and_evidence_are_found_after_any_steps(destination):
             if not scan:
                 mirror.notes(IDS)
             transaction.apply(step)
-            position, evidence, noted = transaction.progress.position, evidence | step.evidence, noted | step.notes
+            position, provenance, noted = (
+                transaction.progress.position,
+                provenance | step.provenance,
+                noted | step.notes,
+            )
             if number % 20 == 0:
                 records.forget_reminders(sql, 1)
                 noted = {}
             traces = mirror.marks(IDS) | mirror.held(IDS)
-            assert {key: it.evidence for key, it in traces.items()} == {key: evidence[key] for key in traces}
+            assert {key: it.provenance for key, it in traces.items()} == {key: provenance[key] for key in traces}
             due = mirror.due(number - 2, 0, 100)
             assert due.notes == {key: note.text for key, note in noted.items() if note and note.due <= number - 2}
             assert due.any_notes == any(noted.values())

@@ -104,7 +104,7 @@ class ServerChecks:
     async def _routes(self) -> None:
         try:
             missing = await self._once("routes", self._missing_routes)
-        except (Blocked, Halt):  # a proxy may hide the list, and the next checks show what matters most
+        except (Blocked, Halt):  # A proxy may hide the list. The next checks still use the main routes.
             self._results.warn("routes", "The server lists no routes. Let /openapi.json through, to have them checked.")
             return
         if missing:
@@ -129,7 +129,7 @@ class ServerChecks:
     async def _clock(self) -> None:
         try:
             skew = await self._once("clock", self._clock_skew)
-        except Retryable as error:  # the server's read slots may all be taken
+        except Retryable as error:  # The server's read slots may all be taken.
             self._results.warn("clock", f"{error.message} The clocks were not compared: try again.")
             return
         if abs(skew) <= SKEW_SECONDS_NOTED:

@@ -126,7 +126,7 @@ class ServerBudget:
             asked = monotonic()
             try:
                 response = await send()
-            except BaseException:  # the server may still be at work on it
+            except BaseException:  # The server may still be at work on the page.
                 self._next_scan_page = monotonic() + min(monotonic() - asked, FAILED_SCAN_PAUSE_SECONDS_MAX)
                 raise
             self._next_scan_page = response.answered_at + response.seconds - self.round_trip

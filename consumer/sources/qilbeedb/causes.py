@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from consumer.losses import Cause, Family, Kept, review_of, same_payload
 from consumer.model import Record
-from consumer.sources.qilbeedb.evidence import (
+from consumer.sources.qilbeedb.provenance import (
     BEFORE_SCAN,
     CREATED,
     DELETED,
@@ -18,7 +18,7 @@ from consumer.sources.qilbeedb.evidence import (
     SCANNED,
     UNKNOWN,
     UPDATED,
-    Evidence,
+    Provenance,
     decode,
 )
 from consumer.sources.qilbeedb.surviving import Fork, ServerEvent, fork_cursor, is_lost
@@ -53,38 +53,40 @@ def is_known(event: ServerEvent | None, kept: Sequence[Kept]) -> bool:
     digests = [
         known.digest_of(event.revision)
         for row in kept
-        if (known := decode(row.last_event)) and event.at_millis <= (row.written_at_millis or 0)
+        if (known := decode(row.provenance)) and event.at_millis <= (row.written_at_millis or 0)
     ]
     return event.digest in digests + [row.new_event for row in kept if row.new_revision == event.revision]
 
 
-def adds_nothing(ours: Record | None, evidence: Evidence | None, family: Family) -> bool:
+def adds_nothing(ours: Record | None, provenance: Provenance | None, family: Family) -> bool:
     """Returns whether the mirror's row, or its removal, is only what a reconcile installed or a put-back wrote."""
     if (wanted := family.wanted) is None:
         return False
     if ours and wanted.record and review_of(ours.json) is None and same_payload(ours.json, wanted.record):
-        return True  # a put-back wrote the payload, and was killed before the review
-    at_millis = (ours.modified_at_millis if ours else evidence and evidence.at_millis) or 0
-    if evidence is None or (ours and ours.revision != evidence.revision):  # no event vouches for this version
+        return True  # A put-back wrote the payload, and was killed before it wrote the review.
+    at_millis = (ours.modified_at_millis if ours else provenance and provenance.at_millis) or 0
+    # We saw no event for this version, so only its revision and its time can be compared.
+    if provenance is None or (ours and ours.revision != provenance.revision):
         return bool(ours and ours.revision < (wanted.revision or 0) and at_millis <= (wanted.written_at_millis or 0))
     event = ServerEvent(
-        evidence.position, evidence.kind, evidence.revision, evidence.digest_of(evidence.revision), at_millis
+        provenance.position, provenance.kind, provenance.revision, provenance.digest_of(provenance.revision), at_millis
     )
     return is_earlier(event, fork_cursor(wanted.fork).sequence, family.rows)
 
 
-def of_row(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> Cause | None:
+def of_row(ours: Record, provenance: Provenance | None, seen: Surviving, fork: Fork) -> Cause | None:
     """Returns the cause for a row that the server lists differently, or not at all."""
     last, listed = seen.last, seen.listed
-    if last and last.kind == DELETED:  # even if our version was lost, because its owner wants the text gone
+    # A client has deleted the record, so its text is not kept even if our version was lost.
+    if last and last.kind == DELETED:
         return None
-    survived = survives(ours, evidence, seen, fork)
+    survived = survives(ours, provenance, seen, fork)
     if survived:
         return None if moved_on(ours, seen) else "unknown"
     if not (last or listed):
-        if never_existed(ours, evidence, seen, fork):
+        if never_existed(ours, provenance, seen, fork):
             return "lost_create"
-        if evidence is None or evidence.born == UNKNOWN or fork.whole:
+        if provenance is None or provenance.born == UNKNOWN or fork.whole:
             return "unknown"
     if survived is None:
         return "unknown"
@@ -94,15 +96,16 @@ def of_row(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork)
         return "conflict" if is_later and last.kind != OTHER else "unknown"
     if listed and listed.revision >= ours.revision and not is_known(last, seen.kept):
         return "unknown"
-    return "lost_update" if content_lost(ours, evidence, seen, fork) else "lost_review"
+    return "lost_update" if content_lost(ours, provenance, seen, fork) else "lost_review"
 
 
-def end_of(reason: str, evidence: Evidence | None) -> Cause | None:
+def end_of(reason: str, provenance: Provenance | None) -> Cause | None:
     """Returns the write that ended a record, given why the mirror removed it. An update can only make it expire."""
-    kind = evidence and evidence.kind
+    kind = provenance and provenance.kind
     if reason == "deleted" or kind == DELETED:
         return "lost_delete"
-    if reason == "source_changed" or kind not in (REVIEWED, UPDATED):  # then the loss is that of its source
+    # No write to this record ended it. If it is derived, the loss is kept for its source.
+    if reason == "source_changed" or kind not in (REVIEWED, UPDATED):
         return None
     return "lost_review" if kind == REVIEWED and reason != "expired" else "lost_update"
 
@@ -119,12 +122,12 @@ def is_news(last: ServerEvent | None, fork: Fork) -> bool:
     return last is not None and last.position > min(fork.shared.sequence, fork.applied)
 
 
-def survives(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool | None:
+def survives(ours: Record, provenance: Provenance | None, seen: Surviving, fork: Fork) -> bool | None:
     """Returns whether the surviving history holds our version, or None if nothing says."""
     own, last = seen.own, seen.last
-    if evidence and evidence.kind != SCANNED and evidence.revision == ours.revision:
-        return not is_lost(evidence._replace(at_millis=ours.modified_at_millis or 0), own, fork)
-    if not fork.restored or (evidence and evidence.kind == SCANNED and evidence.position <= fork.shared.sequence):
+    if provenance and provenance.kind != SCANNED and provenance.revision == ours.revision:
+        return not is_lost(provenance._replace(at_millis=ours.modified_at_millis or 0), own, fork)
+    if not fork.restored or (provenance and provenance.kind == SCANNED and provenance.position <= fork.shared.sequence):
         return True
     # The row's scan was lost, or the row was read ahead of its event, so only revisions are left to go by.
     if any(event and event.kind == OTHER for event in (own, last)):
@@ -155,22 +158,22 @@ def has_expired(record: Record, now_millis: int) -> bool:
     return record.valid_until_millis is not None and record.valid_until_millis <= now_millis
 
 
-def never_existed(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
+def never_existed(ours: Record, provenance: Provenance | None, seen: Surviving, fork: Fork) -> bool:
     """Returns whether a record that the server neither lists nor names is unknown to it, and not merely hidden."""
-    if evidence and evidence.born > BEFORE_SCAN:
-        return not born_before(evidence, fork)
+    if provenance and provenance.born > BEFORE_SCAN:
+        return not born_before(provenance, fork)
     if fork.anew or (ours.revision == 1 and not hides_silently(ours, seen)):
         return True
     # Only a record that is older than the journal can exist without an event.
     return fork.whole and seen.first_at_millis is not None and (ours.created_at_millis or 0) >= seen.first_at_millis
 
 
-def born_before(evidence: Evidence, fork: Fork) -> bool:
+def born_before(provenance: Provenance, fork: Fork) -> bool:
     """Returns whether the record was created in the part of the history that surely survived."""
-    return not fork.whole and BEFORE_SCAN <= evidence.born <= fork.start.sequence
+    return not fork.whole and BEFORE_SCAN <= provenance.born <= fork.start.sequence
 
 
-def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork: Fork) -> bool:
+def content_lost(ours: Record, provenance: Provenance | None, seen: Surviving, fork: Fork) -> bool:
     """Returns whether more than a review was lost."""
     if review_of(ours.json) is None:
         return True
@@ -178,6 +181,6 @@ def content_lost(ours: Record, evidence: Evidence | None, seen: Surviving, fork:
         return not same_payload(ours.json, seen.listed.json)
     if ours.sources or (seen.last and seen.last.revision == ours.revision - 1):
         return False
-    if evidence and evidence.kind == REVIEWED and evidence.revision == ours.revision:
-        return fork.whole if evidence.written == BEFORE_SCAN else not 0 < evidence.written <= fork.shared.sequence
+    if provenance and provenance.kind == REVIEWED and provenance.revision == ours.revision:
+        return fork.whole if provenance.written == BEFORE_SCAN else not 0 < provenance.written <= fork.shared.sequence
     return True

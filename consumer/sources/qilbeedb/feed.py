@@ -280,7 +280,7 @@ class Feed(ports.Feed):
         reads, self._reads.undiagnosed = self._reads.undiagnosed, []
         seen = await self._horizon.advance(reads)
         if halt := halt_for(seen, self._taken, receipt):
-            raise Refetch(halt.message)  # only a diagnose with nothing in flight may halt
+            raise Refetch(halt.message)  # Only a diagnose with no page in flight may halt the stream.
         self._checkpoint.saw(seen.checkpoint, commit_phase)
         self._freshness.saw(self._horizon.tip.sequence, asked_millis)
         oldest = next((page.changes[0].at_millis for page in self._window.pages if page.changes), None)

@@ -13,7 +13,7 @@ from consumer.base.files import Scratch
 from consumer.losses import ORIGIN, Family, Kept, review_of, same_payload
 from consumer.model import Record
 from consumer.sources import UNDECODABLE
-from consumer.sources.qilbeedb import causes, evidence, surviving, writes
+from consumer.sources.qilbeedb import causes, provenance, surviving, writes
 from consumer.sources.qilbeedb.positions import holds, tip_of
 from consumer.sources.qilbeedb.source import Qilbee
 from consumer.sources.qilbeedb.surviving import Current, Events
@@ -117,7 +117,8 @@ class Planner:
         target = await self._target(row, current)
         if not isinstance(target, Version):
             return target or self._as_it_is(current)
-        if record and row.cause == "lost_update":  # the lost expiry went with the row, so any past time must do
+        # The lost expiry was removed with the row, so another time in the past takes its place.
+        if record and row.cause == "lost_update":
             expiry = Raw(writes.encode(min(record.modified_at_millis or 0, self._now_millis)))
             payload = writes.payload_of(record, marked=False) | {"valid_until_millis": expiry}
             return writes.update(scope, target, payload, None)
@@ -150,7 +151,7 @@ class Planner:
             return writes.create(scope, row.create_key or f"put-back:{family.ids[0]}", lost, sources, review)
         if review and (has_payload or lost.sources or (row.cause == "lost_review" and not record)):
             return writes.review(scope, target, review)
-        if lost.sources:  # a derived record cannot be updated
+        if lost.sources:  # A derived record cannot be updated.
             return "source_changed"
         is_copy = target.record_id not in (lost.record_id, family.ids[0])
         return writes.update(scope, target, writes.payload_of(lost, marked=is_copy), review)
@@ -160,18 +161,18 @@ class Planner:
         if known := current.record or current.last:
             return Version(current.record_id, known.revision)
         fork, is_create = self._forks[row.fork], row.cause == "lost_create"
-        born = last_event.born if (last_event := evidence.decode(row.last_event)) else evidence.UNKNOWN
-        if born > evidence.BEFORE_SCAN and (born > fork.sequence or fork == self._baseline):
+        born = ours.born if (ours := provenance.decode(row.provenance)) else provenance.UNKNOWN
+        if born > provenance.BEFORE_SCAN and (born > fork.sequence or fork == self._baseline):
             return None
         # A backup from before the journal may hold a hidden version of the record, with no event to name it.
         if is_create and not (fork == self._baseline and (row.revision or 0) > 1):
             return None
-        if self._writer is None:  # a plan with no key supposes that the cause is right
+        if self._writer is None:  # A plan has no key with which to ask, so it supposes that the cause is right.
             return None if is_create else Version(row.record_id, 0)
         if "reviews" in self._writer.lacks:
             return "unknown" if is_create else "hidden"
         state = await self._writer.state_of(row.record_id)
-        await self.read_feed()  # that revision may be a new write's
+        await self.read_feed()  # A client may have just written that revision, and the feed would show it.
         if state and (state.deleted or self._events.last(row.record_id)):
             return "changed"
         return None if state is None else "unknown" if is_create else Version(row.record_id, state.revision)

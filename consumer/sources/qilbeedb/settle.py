@@ -18,7 +18,7 @@ from consumer.errors import ConsumerError, Halt, Refetch
 from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, StoredNote, same_content
 from consumer.ports import Lookup
 from consumer.reasons import Reason
-from consumer.sources.qilbeedb.evidence import LEAVES_RECORD_ALONE, is_delete, note_events
+from consumer.sources.qilbeedb.provenance import LEAVES_RECORD_ALONE, is_delete, note_events
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
 
 
@@ -97,7 +97,7 @@ def settle(pages: Sequence[Page], position: Position, mirror: Lookup) -> Step:
         puts=list(settling.puts.values()),
         removals=list(settling.removals.values()),
         changes=list(chain.from_iterable(page.changes for page in pages)),
-        evidence=settling.evidence,
+        provenance=settling.provenance,
         at_millis=max((read.evaluated_at_millis for read in reads), default=0),
         notes=dict.fromkeys(stored.keys() - notes.keys()) | changed,
     )
@@ -112,18 +112,19 @@ class Settling:
         created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
         noted = mirror.notes(named - created)
         # If an unsettled read already shows an event, its note says all that the row would, so the row is not fetched.
-        shown = {key for key, note in noted.items() if note.text and note.evidence}
+        shown = {key for key, note in noted.items() if note.text and note.provenance}
         shown.difference_update(*(page.reads for page in pages))
         self._stored = mirror.held(named - shown)
         marks = mirror.marks(named.difference(self._stored, shown))
-        noted |= mirror.notes(created & (self._stored.keys() | marks))  # after a scan, a creation may follow its row
-        self._stored_evidence = {key: trace.evidence or "" for key, trace in (noted | marks | self._stored).items()}
+        # After a scan, the mirror may have a record before it applies the event that created it.
+        noted |= mirror.notes(created & (self._stored.keys() | marks))
+        self._stored_provenance = {key: trace.provenance or "" for key, trace in (noted | marks | self._stored).items()}
         self._deleted_ids = {key for key, mark in marks.items() if mark.reason == "deleted"}
-        self._lost_deletes = lost_deletes({key: marks[key].evidence for key in self._deleted_ids}, pages)
+        self._lost_deletes = lost_deletes({key: marks[key].provenance for key in self._deleted_ids}, pages)
         self.stored_notes = from_notes(noted)
         self._revisions = {key: note.revision for key in shown if (note := self.stored_notes[key]).alive}
         self._revisions |= {key: row.revision for key, row in self._stored.items()}
-        self.evidence: dict[str, str] = {}
+        self.provenance: dict[str, str] = {}
         self.notes = dict(self.stored_notes)
         self.puts: dict[str, Record] = {}
         self.removals: dict[str, Removal] = {}
@@ -132,7 +133,7 @@ class Settling:
     def page(self, page: Page) -> None:
         self._horizon = page.horizon.sequence if page.horizon else 0
         if page.end:
-            note_events(page.changes, page.end.sequence, self._stored_evidence, self.evidence)
+            note_events(page.changes, page.end.sequence, self._stored_provenance, self.provenance)
         for key, (at, change) in page.events.items():
             if key in page.reads:
                 self._event_with_read(at, change, page.reads[key])
@@ -168,11 +169,11 @@ class Settling:
         record = read.records[key]
         explained = record is not None and record.revision == change.revision
         if record and key not in self.notes:
-            if explained and key not in self._revisions:  # the common case
+            if explained and key not in self._revisions:  # This is the common case.
                 self._put(record)
                 return
             if known and self._revisions.get(key, -1) >= max(record.revision, change.revision):
-                return  # a settled row already has this revision or a later one
+                return  # The row is settled, and already has this revision or a later one.
         if record and record.revision < change.revision:
             raise older_than_event(key, at)
         self._take(key, read, change.revision, unknown_kind=not known)
@@ -184,8 +185,9 @@ class Settling:
         note = self.notes.get(key)
         if note or key in self._revisions:
             agrees = self._take(key, read, 0)
-            if key in self.puts and key not in self._stored and self._stored_evidence.get(key):
-                self.evidence.setdefault(key, self._stored_evidence[key])  # the row takes over its mark's evidence
+            if key in self.puts and key not in self._stored and self._stored_provenance.get(key):
+                # The record is visible again, so its new row takes over the provenance of its mark.
+                self.provenance.setdefault(key, self._stored_provenance[key])
             if agrees and note == asked_for:
                 self.notes.pop(key, None)
 
@@ -204,7 +206,8 @@ class Settling:
         note, expiry = self.notes.get(key), self._expiry(key)
         expired = expiry is not None and expiry <= new_note.evaluated_at_millis
         was_null = note is not None and not note.alive
-        if key in self._revisions or not (was_null or key in self._deleted_ids):  # a mark of a deletion stays
+        # A record that is known to be deleted keeps its mark, and with it that reason.
+        if key in self._revisions or not (was_null or key in self._deleted_ids):
             self._remove(key, "expired" if expired else "hidden")
         if note or for_event or not expired:
             self.notes[key] = new_note
@@ -235,7 +238,7 @@ class Settling:
             f"what an earlier read showed at revision {last}."
         )
         if self.notes.get(key) is not self.stored_notes.get(key) or key in self.puts:
-            return Refetch(seen, halt_as=Reason.PROTOCOL_VIOLATION)  # what was lost is not applied yet
+            return Refetch(seen, halt_as=Reason.PROTOCOL_VIOLATION)  # The lost read has not been applied yet.
         return restored(seen)
 
     def _expiry(self, key: str) -> int | None:
@@ -259,14 +262,14 @@ class Settling:
         self.removals[key] = Removal(key, reason)
 
 
-def lost_deletes(evidence: Mapping[str, str | None], pages: Sequence[Page]) -> set[str]:
+def lost_deletes(provenance: Mapping[str, str | None], pages: Sequence[Page]) -> set[str]:
     """Returns the deleted records that a client may write again, because a restore has lost their delete.
 
-    The evidence of such a record is no longer a delete, since a reconcile has replaced it. If an older version of the
+    The provenance of such a record is no longer a delete, since a reconcile has replaced it. If an older version of the
     record returns, `Transaction.apply` halts the stream. A record that these pages create is left out: no client can
     create the same id twice, so the server must have been restored again.
     """
-    lost = {key for key, text in evidence.items() if text and not is_delete(text)}
+    lost = {key for key, text in provenance.items() if text and not is_delete(text)}
     # The set is nearly always empty, and then the events need not be gone through.
     return lost and lost - {it.record_id for page in pages for it in page.changes if it.kind in CREATING}
 

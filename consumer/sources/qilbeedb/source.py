@@ -16,7 +16,6 @@ from consumer.reasons import Reason
 from consumer.sources.qilbeedb import wire
 from consumer.sources.qilbeedb.api import Api
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client, checked_credential
-from consumer.sources.qilbeedb.evidence import scanned
 from consumer.sources.qilbeedb.feed import Feed
 from consumer.sources.qilbeedb.positions import (
     Horizon,
@@ -28,6 +27,7 @@ from consumer.sources.qilbeedb.positions import (
     holds,
     tip_of,
 )
+from consumer.sources.qilbeedb.provenance import scanned
 from consumer.sources.qilbeedb.settings import QilbeeStream
 from consumer.sources.qilbeedb.wire import Checkpoint, Position
 
@@ -125,8 +125,10 @@ class Qilbee(Source, Checkpointed):
             position = Position(position.applied, horizon.tip)
             resume = through and msgspec.json.encode([position, through]).decode()
             fraction = int(through[:8], 16) / 16**8 if through else 1  # ids are random, so evenly spread
-            evidence = scanned(horizon.tip.sequence)
-            yield ScanPage(position.witness, resume, records, True, after or "", through, fraction, evidence=evidence)
+            provenance = scanned(horizon.tip.sequence)
+            yield ScanPage(
+                position.witness, resume, records, True, after or "", through, fraction, provenance=provenance
+            )
             if (after := through) is None:
                 return
 
@@ -207,13 +209,13 @@ class Qilbee(Source, Checkpointed):
             try:
                 await self.identify()
             except Retryable:
-                self.key.value = known  # so that the next try asks again
+                self.key.value = known  # This makes the next try check the new key again.
                 raise
 
     async def _with_receipt(self, halt: Halt, checkpoint: Checkpoint | None) -> Halt:
         """Adds the evidence that a recovery cited to the halt for a rewound checkpoint, if the server has it."""
         if halt.reason == Reason.CHECKPOINT_REWOUND and checkpoint:
-            with contextlib.suppress(ConsumerError):  # a commit may have followed the rewind
+            with contextlib.suppress(ConsumerError):  # There is no receipt if a commit has followed the rewind.
                 receipt = await self.client.recovery_receipt(checkpoint.revision)
                 said = f"The recovery receipt for revision {checkpoint.revision} cites {receipt.evidence_ref!r}."
                 return Halt(halt.reason, f"{halt.message} {said}")

@@ -15,7 +15,8 @@ from consumer.errors import Blocked, Diverged
 from consumer.model import Record, Witness
 from consumer.ports import ResumePoint
 from consumer.sources.qilbeedb.client import PAGE_EVENTS_MAX, Client
-from consumer.sources.qilbeedb.evidence import (
+from consumer.sources.qilbeedb.positions import count_surviving, from_receipt, holds, tip_of
+from consumer.sources.qilbeedb.provenance import (
     CREATED,
     DELETED,
     DIGITS,
@@ -23,13 +24,12 @@ from consumer.sources.qilbeedb.evidence import (
     LEAVES_RECORD_ALONE,
     OTHER,
     SCANNED,
-    Evidence,
+    Provenance,
     created,
     decode,
     following,
     scanned,
 )
-from consumer.sources.qilbeedb.positions import count_surviving, from_receipt, holds, tip_of
 from consumer.sources.qilbeedb.wire import Cursor, FeedEntry, Position
 
 # Positions count from the start of the stretch, and revisions are text, so that all 64 bits of each fit.
@@ -178,20 +178,20 @@ def fork_text(cursor: Cursor) -> str:
     return msgspec.json.encode(StoredFork(cursor)).decode()
 
 
-def is_lost(evidence: Evidence, own: ServerEvent | None, fork: Fork) -> bool:
-    """Returns whether the evidence names an event that the surviving history lacks."""
-    if evidence.kind == SCANNED or (not fork.whole and evidence.position <= fork.start.sequence):
+def is_lost(provenance: Provenance, own: ServerEvent | None, fork: Fork) -> bool:
+    """Returns whether the provenance names an event that the surviving history lacks."""
+    if provenance.kind == SCANNED or (not fork.whole and provenance.position <= fork.start.sequence):
         return False
-    if not (own and own.position == evidence.position and own.digest == evidence.digest_of(own.revision)):
+    if not (own and own.position == provenance.position and own.digest == provenance.digest_of(own.revision)):
         return True
     # Past the fork a few digits could agree by chance. If the time agrees too, this reconcile applied that event.
-    return own.position >= fork.parted and evidence.at_millis not in (0, own.at_millis)
+    return own.position >= fork.parted and provenance.at_millis not in (0, own.at_millis)
 
 
 class RowOrigin(NamedTuple):
     """What the mirror has of a record, without its text. That is a row, or else the mark of its removal."""
 
-    evidence: str | None
+    provenance: str | None
     removed: str | None = None  # the mark's reason
 
 
@@ -240,8 +240,8 @@ class SurvivingHistory:
             self.fork = replace(self.fork, forgotten=await self._shows_unknown_recovery())
         self._stored = self.fork
 
-    def evidence_for(self, record_id: str, theirs: Record | None) -> str:
-        """Returns the evidence for what replaces the mirror's row, so that a later restore can be judged too."""
+    def provenance_for(self, record_id: str, theirs: Record | None) -> str:
+        """Returns the provenance for what replaces the mirror's row, so that a later restore can be judged too."""
         events, text = self.events.of(record_id), None
         if not events or events[-1].kind == OTHER or (theirs and theirs.revision != events[-1].revision):
             return scanned(self.events.end.sequence)
@@ -252,9 +252,9 @@ class SurvivingHistory:
                 text = following(text, kind, revision, position, digest, at_millis)
         return text or ""
 
-    def is_lost(self, record_id: str, known: Evidence | None) -> bool:
-        """Returns whether the evidence names an event that the surviving history lacks."""
-        if known is None or not is_lost(known, None, self.fork):  # the usual answer, which needs no lookup
+    def is_lost(self, record_id: str, known: Provenance | None) -> bool:
+        """Returns whether the provenance names an event that the surviving history lacks."""
+        if known is None or not is_lost(known, None, self.fork):  # This is the usual case, and needs no lookup.
             return False
         return is_lost(known, self.events.at_revision(record_id, known.revision), self.fork)
 
@@ -280,7 +280,7 @@ class SurvivingHistory:
             return entries
         cursor, key = entries[creations[-1]].cursor, entries[creations[-1]].change.record_id
         origin = (await origins([key])).get(key)
-        known = decode(origin.evidence) if origin and not origin.removed else None
+        known = decode(origin.provenance) if origin and not origin.removed else None
         if not (known and known.kind == SCANNED and cursor.sequence < self.fork.parted):
             return entries
         self.fork = replace(self.fork, shared=cursor)
@@ -299,10 +299,11 @@ class SurvivingHistory:
         known = ours.revision if ours else 0
         past_fork = seen.checkpoint_status == "compatible" and checkpoint.cursor.sequence > self.fork.shared.sequence
         begun_anew = ours and checkpoint.revision == 1  # a reconcile that finds no checkpoint creates one
-        if self.fork.restored and (past_fork or begun_anew):  # neither can be a commit whose receipt we missed
+        # Neither case can be a commit of ours whose answer we missed.
+        if self.fork.restored and (past_fork or begun_anew):
             return True
         for revision in range(checkpoint.revision, min(known, checkpoint.revision - 1), -1):
-            with contextlib.suppress(Blocked):  # the server answers 404 for a revision that a plain commit made
+            with contextlib.suppress(Blocked):  # The server answers 404 for a revision that a plain commit made.
                 return bool(await self._client.recovery_receipt(revision))
         return False
 
@@ -312,7 +313,7 @@ def is_shared(entry: FeedEntry, origin: RowOrigin | None, fork: Fork) -> bool | 
     change, kind = entry.change, KINDS.get(entry.change.kind)
     if origin is None or kind is None:
         return None
-    known = decode(origin.evidence)
+    known = decode(origin.provenance)
     if known and (digits := known.digest_of(change.record_revision)):
         return entry.cursor.prefix_digest.startswith(digits)
     # Ids are random, so no other history creates a record that ours has. But a removal that no event vouches for may

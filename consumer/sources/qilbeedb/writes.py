@@ -23,7 +23,7 @@ BODY_BYTES_MAX = 65_536
 FLOAT32_MAX = 3.4028235e38
 LOST_REJECTION = Review("rejected", "put-back: a rejection that a restore lost")  # we never read the real reference
 NEEDS: Mapping[Kind, tuple[str, ...]] = {
-    "creates": ("memory_read", "memory_write"),  # a derive reads its sources
+    "creates": ("memory_read", "memory_write"),  # To derive a record, the server reads its sources.
     "updates": ("memory_write",),
     "reviews": ("memory_review",),
     "deletes": ("memory_write",),

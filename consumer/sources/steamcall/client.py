@@ -191,7 +191,7 @@ def error_words(body: bytes) -> list[str]:
 
 def notice_text(text: str) -> str:
     """Returns the server's text from a notice, cut short and made printable."""
-    return printable(text[:NOTICE_CHARACTERS_MAX]).replace("`", "'")  # backticks mark our own hints
+    return printable(text[:NOTICE_CHARACTERS_MAX]).replace("`", "'")  # Backticks mark the commands that we suggest.
 
 
 def gaps_of(page: wire.Coverage) -> list[Gap]:

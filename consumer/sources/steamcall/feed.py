@@ -184,7 +184,7 @@ class Feed(ports.Feed):
             async with self._client.stream(cursor) as chunks:
                 self._buffer.diagnosed(quiet=False)
                 closing = await race(self._read(chunks), self._report_when_steady())
-            await self._buffer.drained()  # so that the next stream opens at the last applied cursor
+            await self._buffer.drained()  # The next stream then opens at the last applied cursor.
             if closing is None:
                 raise Retryable("SteamCall's stream ended with no closing frame.")
             fruitless_seconds = opened_at + STEADY_SECONDS - monotonic() if cursor == self._buffer.cursor else 0

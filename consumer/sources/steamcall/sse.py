@@ -166,5 +166,5 @@ async def checked_gaps(client: Client, cursor: str) -> list[Gap]:
     await check_cursor(client, cursor)
     try:
         return gaps_of(await client.coverage(cursor))
-    except ConsumerError:  # the feed asks again, and logs a failure
+    except ConsumerError:  # The feed asks again, and logs it if that fails too.
         return []

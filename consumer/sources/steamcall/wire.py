@@ -49,7 +49,7 @@ Time = Annotated[str, Meta(pattern=r"(?a)\A[1-8]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d(?
 Word = Annotated[str, Meta(pattern=r"(?a)\A[\w.-]{1,64}\Z")]
 
 
-@functools.lru_cache(8192)  # each event's time is needed five times, within two steps of its arrival
+@functools.lru_cache(8192)  # Each event's time is needed five times, soon after the event arrives.
 def millis(time: str) -> int:
     """Converts a time to milliseconds.
 

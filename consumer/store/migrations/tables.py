@@ -2,6 +2,9 @@
 
 To add a table, an index or a column, describe it here. A column goes last, and is NULL in existing rows. An older
 mirror gets whatever it lacks. If a table's rows belong to a stream, also list it in `schema.OWNED_TABLES`.
+
+Some stored names differ from the code's. The column `evidence` holds the provenance of a row, a mark or a note. In
+`witness_displaced`, which has the kept rows, `evidence` holds the fork, and `last_event` holds the provenance.
 """
 
 import contextlib

@@ -98,7 +98,7 @@ class Postgres:
             return lock in self._locks
 
     def unlock(self, lock: Lock) -> None:
-        with self._lock_mutex, contextlib.suppress(Retryable):  # a lost connection has unlocked it
+        with self._lock_mutex, contextlib.suppress(Retryable):  # A connection that was lost has released its locks.
             if lock in self._locks and self._lock_connection:
                 self._locks.remove(lock)
                 self._call(self._lock_connection, "pg_advisory_unlock", lock)
@@ -145,7 +145,7 @@ class Postgres:
         if access == "edit":
             return
         with self.read() if access == "read" else self._writing() as sql:
-            if access in ("create", "check"):  # two daemons may start on an empty database at once
+            if access in ("create", "check"):  # Two daemons may start on an empty database at once.
                 sql.rows("SELECT pg_advisory_xact_lock(?::bigint)", [lock_key(self._schema, SCHEMA_LOCK)])
             if access == "check":
                 self._try_migration(sql)
@@ -234,7 +234,7 @@ class Postgres:
         return connection
 
     def _close_idle(self) -> None:
-        with contextlib.suppress(IndexError):  # one at a time, since other threads take from the list too
+        with contextlib.suppress(IndexError):  # They are taken one at a time, since other threads use the list too.
             while True:
                 self._idle.pop().close()
 
@@ -300,7 +300,8 @@ def problem_of(error: psycopg.Error, parameters: Mapping[str, Any], *, opened: b
     Once the mirror has been `opened` we know that the set-up was right, so a refusal may be a failover or a restore.
     """
     text = error.diag.message_primary or str(error)
-    if (error.sqlstate or "").startswith(("22", "P0")):  # a bad value, or a trigger's own error: either may quote a row
+    # These codes are for a bad value and for a trigger's own error. Either message may quote a row.
+    if (error.sqlstate or "").startswith(("22", "P0")):
         text = f"{type(error).__name__} ({error.sqlstate}); the server's log has its text"
     refusal = next((line for line in text.splitlines() if any(word in line for word in REFUSALS)), None)
     cause = " ".join((refusal or text.partition("\n")[0]).split()).rstrip(".")

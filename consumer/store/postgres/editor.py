@@ -32,7 +32,7 @@ REFUSAL_FUNCTION = """CREATE OR REPLACE FUNCTION witness_refusal(message text) R
 class PostgresEditor:
     def __init__(self, sql: Sql, schema_name: str) -> None:
         self.sql, self._schema = sql, schema_name
-        sql.run(f"{USUAL_SETTINGS}; SET LOCAL statement_timeout = 0")  # an index is built in one statement
+        sql.run(f"{USUAL_SETTINGS}; SET LOCAL statement_timeout = 0")  # Building an index may take long.
 
     def names(self) -> set[str]:
         query = "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE nspname = ?"
@@ -67,7 +67,8 @@ class PostgresEditor:
         quoted = Identifier(self._schema).as_string()
         if not self.sql.rows("SELECT 1 FROM pg_namespace WHERE nspname = ?", [self._schema]):
             self.sql.run(f"CREATE SCHEMA {quoted}")
-        self.sql.run(REFUSE_FUNCTION.format(schema=quoted))  # named in full, so that a missing privilege is reported
+        # The function is named with its schema, so that a missing privilege is reported as one.
+        self.sql.run(REFUSE_FUNCTION.format(schema=quoted))
 
     def create_table(self, table: Table) -> None:
         columns = ", ".join(f"{column} {TYPES[kind]}" for column, kind in table.typed_columns().items())

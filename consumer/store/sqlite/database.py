@@ -20,7 +20,7 @@ from consumer.store.sqlite.ballast import Ballast
 from consumer.store.sqlite.locks import ERASING, WRITING, Locks, require_local, unusable
 from consumer.store.sqlite.session import BUSY_SECONDS, Session, code_of
 
-if TYPE_CHECKING:  # a reader needs no migration
+if TYPE_CHECKING:  # A reader does not need to load the migrations.
     from consumer.store.migrations.tables import Editor
 
 MIB = erasure.MIB
@@ -136,7 +136,7 @@ class Sqlite:
             return erasure.unerased_text(sql)
 
     def erase(self, through_millis: float = math.inf) -> None:
-        from consumer.base.runtime import long_job  # a reader needs no asyncio
+        from consumer.base.runtime import long_job  # A reader does not need to load asyncio.
 
         with self._write_locked() as writer, long_job():
             schema.require_current(writer, writing=True)

@@ -210,7 +210,7 @@ def authorize(action: int, first: str | None, second: str | None, *_: object) ->
     names = [name.lower() for name in (first, second) if name]
     if action == sqlite3.SQLITE_PRAGMA:
         return sqlite3.SQLITE_OK if names[0] in PRAGMAS else sqlite3.SQLITE_DENY
-    if action == sqlite3.SQLITE_UPDATE:  # its second name is a column's
+    if action == sqlite3.SQLITE_UPDATE:  # The second name is that of a column, and not of a table.
         names = names[:1]
     ours = any(name.startswith("witness_") or name in views.names() for name in names)
     return sqlite3.SQLITE_DENY if ours or action in NEVER else sqlite3.SQLITE_OK
@@ -233,7 +233,7 @@ class SqliteGuard(HandlerGuard[sqlite3.Connection]):
             self._connection.execute("UPDATE witness_schema SET in_handler = 0")
 
     def _run(self, sql: str, params: Sequence[Any]) -> list[tuple[Any, ...]]:
-        self._check()  # outside a transaction, the statement would commit by itself
+        self._check()  # Outside a transaction, the statement would commit by itself.
         try:
             return self._connection.execute(sql, params).fetchall()
         except sqlite3.DatabaseError as error:

@@ -1,6 +1,6 @@
-"""Encodes the last event that the mirror applied to a record. Each row and each removal mark stores one, as text.
+"""Encodes a record's provenance: its last event and the ones before it. Each row and each mark stores it as text.
 
-After a restore, a reconcile looks for that event in the server's feed. If it is gone, so is the mirror's version.
+After a restore, a reconcile looks for the last event in the server's feed. If it is gone, so is the mirror's version.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ DIGESTS = 64  # how many of a record's latest events have their digits stored
 BEFORE_SCAN, UNKNOWN = 0, -1  # in place of the position of an event that we did not see
 
 
-class Evidence(NamedTuple):
+class Provenance(NamedTuple):
     kind: str
     revision: int
     position: int  # for a scan, the horizon that covered the row
@@ -31,11 +31,11 @@ class Evidence(NamedTuple):
         return self.digests[start : start + DIGITS] if start >= 0 else ""
 
 
-def decode(text: str | None) -> Evidence | None:
+def decode(text: str | None) -> Provenance | None:
     if not text:
         return None
     kind, revision, position, born, digests, *more = text.split(" ")
-    return Evidence(kind, int(revision), int(position), int(born), digests, *map(int, more))
+    return Provenance(kind, int(revision), int(position), int(born), digests, *map(int, more))
 
 
 def is_delete(text: str | None) -> bool:
@@ -43,7 +43,7 @@ def is_delete(text: str | None) -> bool:
 
 
 def scanned(horizon: int) -> str:
-    """Returns the evidence for a row that came from a listing, and not from an event."""
+    """Returns the provenance for a row that came from a listing, and not from an event."""
     return f"{SCANNED} 0 {horizon} {BEFORE_SCAN} "
 
 
@@ -52,7 +52,7 @@ def created(position: int, digest: str) -> str:
 
 
 def following(before: str | None, kind: str, revision: int, position: int, digest: str, at_millis: int) -> str:
-    """Returns the evidence after one more event. `before` is None for a record of which the mirror has no trace."""
+    """Returns the provenance after one more event. `before` is None for a record of which the mirror has no trace."""
     born = written = UNKNOWN if before == "" else BEFORE_SCAN
     digests = digest[:DIGITS]
     if last := decode(before):
@@ -65,10 +65,10 @@ def following(before: str | None, kind: str, revision: int, position: int, diges
 
 
 def note_events(changes: Sequence[Change], end: int, stored: dict[str, str], noted: dict[str, str]) -> None:
-    """Adds a page that ends at position `end` to `noted`. `stored` has "" for a row from before evidence was kept."""
+    """Adds a page that ends at position `end` to `noted`. `stored` has "" for a row from before provenance was kept."""
     for position, change in enumerate(changes, end - len(changes) + 1):
         key, kind = change.record_id, KINDS.get(change.kind)
-        if kind == CREATED:  # the common case
+        if kind == CREATED:  # This is the common case.
             noted[key] = created(position, change.id)
         elif kind:
             before = noted.get(key) or stored.get(key)
