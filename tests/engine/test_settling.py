@@ -2,8 +2,10 @@
 
 import json
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from consumer.errors import Halt, Refetch
 from consumer.model import Change, Record, StoredMark, StoredNote, StoredRow
@@ -44,7 +46,7 @@ class Mirror:
         return {KEY: StoredMark(self.mark, self.provenance)} if self.mark and KEY in ids else {}
 
     def texts(self, ids):
-        return {KEY: self.row.json}
+        return {KEY: self.row.json} if self.row and KEY in ids else {}
 
     def notes(self, ids):
         return {KEY: StoredNote(0, self.note.note.text, "c 1 1 1 abcd")} if self.note and KEY in ids else {}
@@ -179,3 +181,13 @@ def test_a_null_does_not_replace_the_mark_of_a_deletion():
 def test_the_last_word_on_a_row_is_the_only_one_written():
     assert applied(Mirror(None, None), event("created", 1, record(1)), event("deleted", 2)) == ["deleted"]
     assert applied(Mirror(record(1), None), event("reviewed", 2, None), recheck(None, record(3))) == ["put"]
+
+
+def test_the_stored_texts_of_a_step_are_fetched_together():
+    """A long backlog reads many records a second time, and a query for each would slow the writer."""
+    reads_again = {f"r{number}": replace(record(2), record_id=f"r{number}") for number in range(50)}
+    mirror = Mock(notes=lambda ids: {}, marks=lambda ids: {}, held=lambda ids: dict.fromkeys(ids, StoredRow(2, None)))
+    mirror.texts.side_effect = lambda ids: dict.fromkeys(ids, record(2).json)
+    read = Read(READ_AFTER, reads_again, NOW)
+    page = Page(rechecks=dict.fromkeys(reads_again), reads=dict.fromkeys(reads_again, read), horizon=cursor(HORIZON))
+    assert applied(mirror, page) == [] and mirror.texts.call_count == 1

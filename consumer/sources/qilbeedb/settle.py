@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from consumer.errors import ConsumerError, Halt, Refetch
-from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, StoredNote, same_content
+from consumer.model import Change, Note, Record, Removal, RemovalReason, Step, StoredNote, StoredRow, same_content
 from consumer.ports import Lookup
 from consumer.reasons import Reason
 from consumer.sources.qilbeedb.provenance import LEAVES_RECORD_ALONE, is_delete, note_events
@@ -107,7 +107,6 @@ class Settling:
     """Works out the puts, removals and notes of some pages, in order. A record's reads come in the order made."""
 
     def __init__(self, mirror: Lookup, pages: Sequence[Page]) -> None:
-        self._mirror = mirror
         named = set[str]().union(*(page.events or page.rechecks for page in pages))
         created = {key for page in pages for key, (_, change) in page.events.items() if change.kind in CREATING}
         noted = mirror.notes(named - created)
@@ -115,6 +114,7 @@ class Settling:
         shown = {key for key, note in noted.items() if note.text and note.provenance}
         shown.difference_update(*(page.reads for page in pages))
         self._stored = mirror.held(named - shown)
+        self._texts = mirror.texts(read_at_stored_revision(pages, self._stored))
         marks = mirror.marks(named.difference(self._stored, shown))
         # After a scan, the mirror may have a record before it applies the event that created it.
         noted |= mirror.notes(created & (self._stored.keys() | marks))
@@ -247,7 +247,7 @@ class Settling:
         return self._stored[key].expires_at_millis if key in self._revisions else None
 
     def _text(self, key: str) -> str:
-        return self.puts[key].json if key in self.puts else self._mirror.texts([key])[key]
+        return self.puts[key].json if key in self.puts else self._texts[key]
 
     def _put(self, record: Record) -> None:
         key = record.record_id
@@ -260,6 +260,16 @@ class Settling:
         self.puts.pop(key, None)
         self._revisions.pop(key, None)
         self.removals[key] = Removal(key, reason)
+
+
+def read_at_stored_revision(pages: Sequence[Page], stored: Mapping[str, StoredRow]) -> set[str]:
+    """Returns the records that a read shows at the revision of their row. Only their content is ever compared."""
+    return {
+        key
+        for page in pages
+        for key in page.reads.keys() & stored.keys()
+        if (record := page.reads[key].records[key]) and record.revision == stored[key].revision
+    }
 
 
 def lost_deletes(provenance: Mapping[str, str | None], pages: Sequence[Page]) -> set[str]:

@@ -15,7 +15,7 @@ from consumer.store.guard import REFUSED, HandlerGuard
 from consumer.store.search import indexed_words
 
 APPLICATION_ID = int.from_bytes(b"WtnC")
-ROWS_PER_INSERT = (256, 16, 4, 1)  # There are few sizes, since each prepared statement keeps its last values.
+ROWS_PER_INSERT = (256, 64, 16, 4, 1)  # There are few sizes, since each prepared statement keeps its last values.
 RECORD_TEXT = """CASE WHEN r.text_length >= 0 THEN substr(r.record, r.text_at, r.text_length)
     ELSE coalesce(r.text, json_extract(substr(r.record, r.text_at, -r.text_length), '$')) END"""
 INDEXED = f"coalesce(r.search_text, {RECORD_TEXT} || coalesce(' ' || r.more_text, ''))"
